@@ -1,0 +1,1 @@
+"""Classifiers over huge label sets, trained with an LSH-sampled softmax."""

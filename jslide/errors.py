@@ -1,0 +1,33 @@
+"""Faults that the user can mend. The commands print them as one message and exit with status 2."""
+
+from __future__ import annotations
+
+import os
+
+
+class InputError(ValueError):
+    """A file, setting or argument cannot be used. The message names the cause and the remedy."""
+
+
+class DataError(InputError):
+    """A data file cannot be read. `line` counts from 1, and is None for the file as a whole."""
+
+    def __init__(
+        self, cause: str, path: str | os.PathLike[str] | None = None, line: int | None = None
+    ) -> None:
+        self.cause, self.path, self.line = cause, path, line
+        place = [os.fspath(path)] if path is not None else []
+        if line is not None:
+            place.append(f"line {line}")
+        super().__init__(f"{', '.join(place)}: {cause}" if place else cause)
+
+    def __reduce__(self) -> tuple[type[DataError], tuple[object, ...]]:
+        return type(self), (self.cause, self.path, self.line)
+
+
+class ConfigError(InputError):
+    """A setting is unknown, out of range, or at odds with the data or the machine."""
+
+
+class ModelError(InputError):
+    """A saved model or checkpoint is missing, damaged or from a newer release."""
