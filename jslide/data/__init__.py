@@ -1,0 +1,1 @@
+"""Files to CSR matrices to fixed-shape batches. Nothing here imports JAX."""

@@ -1,0 +1,22 @@
+"""Rows of sparse features with their labels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from scipy.sparse import csr_matrix
+
+# The most rows, columns or stored values of a matrix. Ids stay below it, which leaves it free as the pad id.
+MAX_SIZE = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Two CSR matrices with the same rows: float32 values, and int32 ids that are sorted and distinct."""
+
+    features: csr_matrix  # [rows, features]
+    labels: csr_matrix  # [rows, labels], every stored value 1
+    declared: bool = False  # the file stated its sizes, rather than implying them by its largest ids
+    # Where the largest ids stand in the file, to point at a stray one. None if unknown.
+    largest_feature_line: int | None = None
+    largest_label_line: int | None = None

@@ -1,0 +1,48 @@
+"""Work on the blocks of a file in threads, keeping their order."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from jslide.errors import DataError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Each thread holds a block's scratch arrays, and one thread feeds them all, so more would only cost memory.
+MAX_THREADS = 16
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)
+
+
+def ordered_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`. Unlike `Executor.map` it reads only a little ahead, so memory stays bounded."""
+    threads = thread_count()
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="jslide-read")
+    source = iter(items)
+    fault = None
+    try:
+        while True:
+            try:
+                pending.append(pool.submit(function, next(source)))
+            except StopIteration:
+                break
+            except DataError as error:
+                fault = error  # held back, since a block in flight may have an earlier one
+                break
+            while pending and (len(pending) > 2 * threads or pending[0].done()):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+        if fault:
+            raise fault
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,122 @@
+"""What a model's feature and label ids mean, saved beside its weights.
+
+Format 1, which every later release must load:
+
+    schema.json       version, features, labels, declared, named, ngrams (null unless text), options
+    label_names.json  a list with the name of each label id, if `named`
+    vocabulary.json   a list with the term of each feature id, for text
+    idf.npy           float32 [features], for text
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from jslide.data.dataset import MAX_SIZE
+from jslide.data.options import MAX_NGRAMS, ReadOptions, read_settings
+from jslide.data.tfidf import Featurizer
+from jslide.errors import ModelError
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    features: int
+    labels: int
+    label_names: Sequence[str] | None = field(default=None, repr=False)
+    featurizer: Featurizer | None = field(default=None, repr=False)
+    declared: bool = False  # the training file stated these sizes, so another file's header must agree
+    options: ReadOptions = field(default_factory=ReadOptions)  # how the training file was read
+
+    def __post_init__(self) -> None:
+        if self.label_names is not None and len(self.label_names) != self.labels:
+            raise ValueError(f"{len(self.label_names)} label names for {self.labels} labels")
+        if self.featurizer and len(self.featurizer.vocabulary) != self.features:
+            raise ValueError(f"{len(self.featurizer.vocabulary)} terms for {self.features} features")
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.label_names is not None:
+            _write_json(folder / "label_names.json", [str(name) for name in self.label_names])
+        if self.featurizer:
+            _write_json(folder / "vocabulary.json", list(self.featurizer.vocabulary))
+            np.save(folder / "idf.npy", self.featurizer.idf.astype(np.float32), allow_pickle=False)
+        summary = {
+            "version": VERSION,
+            "features": int(self.features),
+            "labels": int(self.labels),
+            "declared": bool(self.declared),
+            "named": self.label_names is not None,
+            "ngrams": self.featurizer.ngrams if self.featurizer else None,
+            "options": read_settings(self.options),
+        }
+        _write_json(folder / "schema.json", summary, indent=2)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Schema:
+        path = Path(folder, "schema.json")  # follows the file being read, for the message
+        try:
+            summary = json.loads(path.read_bytes())
+            if _count(summary, "version") > VERSION:
+                raise ModelError(
+                    f"{path} has format {summary['version']}, and this release reads up to {VERSION}. "
+                    "Upgrade jslide."
+                )
+            features, labels = _count(summary, "features"), _count(summary, "labels")
+            declared, named = bool(summary["declared"]), summary["named"]
+            ngrams = None if summary["ngrams"] is None else _count(summary, "ngrams", 1, MAX_NGRAMS)
+            known = read_settings(ReadOptions())
+            options = ReadOptions(**{key: value for key, value in summary["options"].items() if key in known})
+            names = _read_strings(path := path.with_name("label_names.json"), labels) if named else None
+            featurizer = None
+            if ngrams:
+                vocabulary = _read_strings(path := path.with_name("vocabulary.json"), features)
+                featurizer = Featurizer(
+                    vocabulary, _read_idf(path := path.with_name("idf.npy"), features), ngrams
+                )
+        except ModelError:
+            raise
+        except _DAMAGE as error:
+            raise ModelError(
+                f"{path} is missing or damaged ({type(error).__name__}: {error}). "
+                "Copy the whole model folder again, or train the model anew."
+            ) from None
+        return cls(features, labels, names, featurizer, declared, options)
+
+
+_DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, RecursionError, TokenError)
+
+
+def _write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    path.write_text(json.dumps(value, indent=indent) + "\n", encoding="ascii")
+
+
+def _count(summary: Any, key: str, least: int = 0, most: int = MAX_SIZE) -> int:
+    value = summary[key]
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{key} is {value!r}")
+    return value
+
+
+def _read_strings(path: Path, count: int) -> list[str]:
+    strings = json.loads(path.read_bytes())
+    if not isinstance(strings, list) or len(strings) != count or set(map(type, strings)) - {str}:
+        raise ValueError(f"it is not a list of {count} strings")
+    return strings
+
+
+def _read_idf(path: Path, count: int) -> np.ndarray:
+    idf = np.lib.format.open_memmap(path, mode="r")  # mapped, so that a damaged shape allocates nothing
+    if idf.shape != (count,) or idf.dtype != np.float32 or not np.isfinite(idf).all():
+        raise ValueError(f"it is not {count} finite float32 weights")
+    return np.array(idf)

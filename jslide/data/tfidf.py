@@ -1,0 +1,74 @@
+"""Text to TF-IDF features. scikit-learn does the weighting; counting is in `words`, which is faster."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.data.matrices import make_csr, renumber
+from jslide.data.words import count_terms
+from jslide.errors import DataError
+
+logger = logging.getLogger("jslide")
+
+
+def _transformer() -> Any:
+    from sklearn.feature_extraction.text import TfidfTransformer  # slow to import, and only text needs it
+
+    return TfidfTransformer(norm="l2", sublinear_tf=True, smooth_idf=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Featurizer:
+    """A term's weight is (1 + log count) * idf, and each row is scaled to length 1."""
+
+    vocabulary: Sequence[str]  # the term of each feature id
+    idf: np.ndarray  # [features] float32: 1 + log(rows / rows with the term)
+    ngrams: int = 1
+
+    def transform(self, texts: Sequence[str]) -> csr_matrix:
+        """[texts, features]. A text with no known word gives an empty row."""
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise DataError("texts must be a list of strings. For one text, pass [text].")
+        counts, terms = count_terms(list(texts), self.ngrams)
+        return self.weigh(counts, terms.to_pylist())
+
+    def weigh(self, counts: csr_matrix, terms: Sequence[str]) -> csr_matrix:
+        """Features from `counts`, whose columns are `terms`."""
+        known = self._ids
+        ids = np.fromiter((known.get(term, -1) for term in terms), np.int32, len(terms))
+        counts = renumber(counts, ids, len(self.vocabulary))
+        if not counts.nnz:
+            return counts
+        transformer = _transformer()
+        transformer.idf_ = self.idf
+        weights = transformer.transform(counts, copy=False)
+        return make_csr(weights.data, weights.indices, weights.indptr, len(self.vocabulary))
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return {term: i for i, term in enumerate(self.vocabulary)}
+
+
+def fit_featurizer(
+    counts: csr_matrix, terms: Sequence[str], ngrams: int, max_vocabulary: int, grow: Featurizer | None = None
+) -> Featurizer:
+    """Keep the terms that are in the most rows. Those of `grow` keep their ids and their weights."""
+    old = grow or Featurizer([], np.empty(0, np.float32))
+    idf = _transformer().fit(counts).idf_.astype(np.float32)
+    new = np.flatnonzero(np.fromiter((term not in old._ids for term in terms), bool, len(terms)))
+    room = max(max_vocabulary - len(old.vocabulary), 0)
+    if len(new) > room:
+        logger.warning(
+            f"The {len(new) - room:,} rarest terms are left out of the vocabulary. "
+            f"Raise max_vocabulary (now {max_vocabulary:,}) to keep them."
+        )
+        new = np.sort(new[np.argsort(idf[new], kind="stable")[:room]])
+    vocabulary = [*old.vocabulary, *(terms[i] for i in new.tolist())]
+    return Featurizer(vocabulary, np.concatenate([old.idf, idf[new]]), ngrams)
