@@ -73,6 +73,10 @@ def check_file(path: str) -> None:
         raise DataError("permission to read it is denied. Check its owner and mode.", path)
 
 
+def display_name(path: str) -> str:
+    return "standard input" if path == STDIN else path
+
+
 def is_regular(path: str) -> bool:
     """Whether `path` can be read twice, and never keeps its reader waiting."""
     return path != STDIN and os.path.isfile(path)
@@ -83,7 +87,7 @@ class TextFile:
 
     def __init__(self, path: str | os.PathLike[str], encoding: str = "utf-8") -> None:
         self.path = os.fspath(path)
-        self.name = "standard input" if self.path == STDIN else self.path
+        self.name = display_name(self.path)
         self.encoding = encoding
         check_file(self.path)
         self._blocks = self._read()

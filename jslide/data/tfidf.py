@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from scipy.sparse import csr_matrix
 
 from jslide.data.matrices import make_csr, renumber
-from jslide.data.words import count_terms
+from jslide.data.words import count_terms, positions_in
 from jslide.errors import DataError
 
 logger = logging.getLogger("jslide")
@@ -37,12 +38,15 @@ class Featurizer:
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise DataError("texts must be a list of strings. For one text, pass [text].")
         counts, terms = count_terms(list(texts), self.ngrams)
-        return self.weigh(counts, terms.to_pylist())
-
-    def weigh(self, counts: csr_matrix, terms: Sequence[str]) -> csr_matrix:
-        """Features from `counts`, whose columns are `terms`."""
+        # A dict is built once, where Arrow would hash the whole vocabulary again for every call.
         known = self._ids
-        ids = np.fromiter((known.get(term, -1) for term in terms), np.int32, len(terms))
+        return self._weigh(counts, np.array([known.get(term, -1) for term in terms.to_pylist()], np.int32))
+
+    def from_counts(self, counts: csr_matrix, terms: pa.Array) -> csr_matrix:
+        """The features of a whole file, from `counts` whose columns are `terms`."""
+        return self._weigh(counts, positions_in(terms, self.vocabulary))
+
+    def _weigh(self, counts: csr_matrix, ids: np.ndarray) -> csr_matrix:
         counts = renumber(counts, ids, len(self.vocabulary))
         if not counts.nnz:
             return counts
@@ -57,12 +61,12 @@ class Featurizer:
 
 
 def fit_featurizer(
-    counts: csr_matrix, terms: Sequence[str], ngrams: int, max_vocabulary: int, grow: Featurizer | None = None
+    counts: csr_matrix, terms: pa.Array, ngrams: int, max_vocabulary: int, grow: Featurizer | None = None
 ) -> Featurizer:
     """Keep the terms that are in the most rows. Those of `grow` keep their ids and their weights."""
     old = grow or Featurizer([], np.empty(0, np.float32))
     idf = _transformer().fit(counts).idf_.astype(np.float32)
-    new = np.flatnonzero(np.fromiter((term not in old._ids for term in terms), bool, len(terms)))
+    new = np.flatnonzero(positions_in(terms, old.vocabulary) < 0)
     room = max(max_vocabulary - len(old.vocabulary), 0)
     if len(new) > room:
         logger.warning(
@@ -70,5 +74,5 @@ def fit_featurizer(
             f"Raise max_vocabulary (now {max_vocabulary:,}) to keep them."
         )
         new = np.sort(new[np.argsort(idf[new], kind="stable")[:room]])
-    vocabulary = [*old.vocabulary, *(terms[i] for i in new.tolist())]
+    vocabulary = [*old.vocabulary, *terms.take(new).to_pylist()]
     return Featurizer(vocabulary, np.concatenate([old.idf, idf[new]]), ngrams)

@@ -44,6 +44,12 @@ def count_terms(texts: Sequence[str], ngrams: int) -> tuple[csr_matrix, pa.Array
     return counts, encoded.dictionary
 
 
+def positions_in(terms: pa.Array, known: Sequence[str]) -> np.ndarray:
+    """Where each of `terms` stands in `known`, or -1."""
+    found = pc.index_in(terms, value_set=pa.array(known, terms.type))
+    return found.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
+
+
 def _split(texts: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
     """Every word in order, and the text that each is from."""
     if all(map(str.isascii, texts)):

@@ -1,0 +1,124 @@
+"""Give a file's columns a model's ids: making the schema in training, and following it afterwards."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.compute as pc
+from scipy.sparse import csr_matrix
+
+from jslide.data.corpus import Corpus, Named
+from jslide.data.dataset import Dataset
+from jslide.data.matrices import make_csr, renumber, with_width
+from jslide.data.options import ReadOptions
+from jslide.data.schema import Schema
+from jslide.data.tfidf import fit_featurizer
+from jslide.data.words import positions_in
+from jslide.errors import DataError
+
+logger = logging.getLogger("jslide")
+
+
+def check_kind(is_text: bool, schema: Schema, name: str) -> None:
+    if is_text and schema.featurizer is None:
+        cause = "this is text, but the model was trained on numbered features, and has no vocabulary."
+        raise DataError(f"{cause} Give it rows such as '3,17 0:0.5 42:1', or train on text.", name)
+    if not is_text and schema.featurizer is not None:
+        cause = "this holds numbered features, but the model was trained on text."
+        raise DataError(f"{cause} Give it fastText lines, JSON Lines or CSV.", name)
+
+
+def check_declared(size: int, trained: int, noun: str, schema: Schema, name: str) -> None:
+    """Two files that state different sizes are not numbered alike, so scores across them would be noise."""
+    if schema.declared and size != trained:
+        raise DataError(
+            f"it declares {size} {noun}, but the training file declared {trained}. Use files of one data "
+            "set; if their ids do agree, give both the same sizes.",
+            name,
+        )
+
+
+def fit_ids(data: Dataset, options: ReadOptions, grow: Schema | None) -> tuple[Dataset, Schema]:
+    sizes = data.features.shape[1], data.labels.shape[1]
+    features, labels = (max(sizes[0], grow.features), max(sizes[1], grow.labels)) if grow else sizes
+    names = None
+    if grow and grow.label_names is not None:
+        if labels > grow.labels:
+            raise DataError(
+                f"the data has {labels} labels, but the model has names for {grow.labels}, and a file of ids "
+                "cannot name the rest. Use ids that the model has, or train a new model."
+            )
+        names = grow.label_names
+    schema = Schema(features, labels, names, None, data.declared and sizes == (features, labels), options)
+    return replace(
+        data, features=with_width(data.features, features), labels=with_width(data.labels, labels)
+    ), schema
+
+
+def fit_text(corpus: Corpus, options: ReadOptions, grow: Schema | None, name: str) -> tuple[Dataset, Schema]:
+    old_names = (grow.label_names if grow else None) or []
+    featurizer = fit_featurizer(
+        *corpus.counts, options.ngrams, options.max_vocabulary, grow.featurizer if grow else None
+    )
+    ids = positions_in(corpus.labels.names, old_names)
+    names = [*old_names, *corpus.labels.names.filter(ids < 0).to_pylist()]
+    labels = _append_unknown(corpus.labels.matrix, ids, len(old_names))
+    if corpus.columns.label:
+        logger.info(f"{name}: text from {list(corpus.columns.text)}, labels from {corpus.columns.label!r}.")
+        options = replace(options, text_columns=corpus.columns.text, label_column=corpus.columns.label)
+        _suggest_separator(corpus.labels, options, name)
+    schema = Schema(len(featurizer.vocabulary), len(names), names, featurizer, False, options)
+    return Dataset(featurizer.from_counts(*corpus.counts), labels), schema
+
+
+def _suggest_separator(labels: Named, options: ReadOptions, name: str) -> None:
+    if options.label_separator != "," or np.diff(labels.matrix.indptr).max() > 1:
+        return
+    for mark in "|;":
+        holds = pc.match_substring(labels.names, mark)
+        if holds.true_count >= len(labels.names) / 4:
+            logger.warning(
+                f"{name}: no row has more than one label, and many labels hold {mark!r}, such as "
+                f"{labels.names.filter(holds)[0].as_py()!r}. "
+                f"If it parts them, use --set 'label_separator={mark}'."
+            )
+
+
+def follow_ids(data: Dataset, schema: Schema, name: str) -> Dataset:
+    if data.declared:
+        check_declared(data.features.shape[1], schema.features, "features", schema, name)
+        check_declared(data.labels.shape[1], schema.labels, "labels", schema, name)
+    features = with_width(data.features, schema.features)
+    if features.nnz < data.features.nnz:
+        warn_unseen_features(schema, name)
+    # Unknown labels close ranks, so that one huge id makes no huge array further on.
+    ids, unknown = data.labels.indices, data.labels.indices >= schema.labels
+    distinct, rank = np.unique(ids[unknown], return_inverse=True)
+    if len(distinct):
+        ids = ids.copy()
+        ids[unknown] = schema.labels + rank
+    labels = make_csr(data.labels.data, ids, data.labels.indptr, schema.labels + len(distinct))
+    return replace(data, features=features, labels=labels)
+
+
+def warn_unseen_features(schema: Schema, name: str) -> None:
+    logger.warning(
+        f"{name}: features with ids from {schema.features} up were not in training, and are ignored."
+    )
+
+
+def follow_text(corpus: Corpus, schema: Schema) -> Dataset:
+    assert schema.featurizer is not None
+    ids = positions_in(corpus.labels.names, schema.label_names or [])
+    labels = _append_unknown(corpus.labels.matrix, ids, schema.labels)
+    return Dataset(schema.featurizer.from_counts(*corpus.counts), labels)
+
+
+def _append_unknown(labels: csr_matrix, ids: np.ndarray, known: int) -> csr_matrix:
+    """Move column c to `ids[c]`; those at -1 take new ids from `known` up."""
+    unknown = ids < 0
+    return renumber(
+        labels, np.where(unknown, known + np.cumsum(unknown) - 1, ids), known + int(unknown.sum())
+    )
