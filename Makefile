@@ -1,0 +1,38 @@
+# PYTHON makes the environment; everything else runs inside it.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The extra for `make demo`: CUDA 12 JAX where there is an NVIDIA card. Or set it: EXTRA=cuda13, EXTRA=cpu.
+EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda12 || echo cpu)
+DEMO := data/synthetic
+
+.PHONY: demo test lint
+
+demo: $(VENV)/installed-$(EXTRA)
+	$(BIN)/python -m jslide.data.synthetic $(DEMO)
+	$(BIN)/python -m jslide.train --train $(DEMO)/train.txt --test $(DEMO)/test.txt --out runs/demo --overwrite
+	$(BIN)/python -m jslide.predict runs/demo $(DEMO)/test.txt | head
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/installed-dev
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy jslide
+
+# Without pipefail, `head` would hide a failed predict.
+demo: SHELL := bash
+demo: .SHELLFLAGS := -o pipefail -c
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check -e '.$(if $(filter cpu,$*),,[$*])'
+	@touch $@
+
+# pip comes last in a new environment, so one that was left half made is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "jslide needs Python 3.11 or newer, but '$(PYTHON)' is $$($(PYTHON) --version 2>&1 | grep '^Python' || echo missing)." \
+			"Name another, as in: make $(or $(MAKECMDGOALS),demo) PYTHON=python3.12" >&2; exit 1; }
+	@$(PYTHON) -m venv $(VENV) || { \
+		echo "Could not make a virtual environment in $(VENV). On Debian or Ubuntu: apt install python3-venv" >&2; exit 1; }
