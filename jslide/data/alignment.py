@@ -6,6 +6,7 @@ import logging
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
@@ -65,12 +66,25 @@ def fit_text(corpus: Corpus, options: ReadOptions, grow: Schema | None, name: st
     ids = positions_in(corpus.labels.names, old_names)
     names = [*old_names, *corpus.labels.names.filter(ids < 0).to_pylist()]
     labels = _append_unknown(corpus.labels.matrix, ids, len(old_names))
+    _warn_of_near_twins(corpus.labels.names, name)
     if corpus.columns.label:
         logger.info(f"{name}: text from {list(corpus.columns.text)}, labels from {corpus.columns.label!r}.")
         options = replace(options, text_columns=corpus.columns.text, label_column=corpus.columns.label)
         _suggest_separator(corpus.labels, options, name)
     schema = Schema(len(featurizer.vocabulary), len(names), names, featurizer, False, options)
     return Dataset(featurizer.from_counts(*corpus.counts), labels), schema
+
+
+def _warn_of_near_twins(names: pa.Array, name: str) -> None:
+    """Typed tags drift, but "Polish" need not be "polish", so they are pointed out and never merged."""
+    plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(names, "NFKC")), ".").dictionary_encode()
+    if twins := len(names) - len(plain.dictionary):
+        groups = plain.indices.to_numpy()
+        first, second = names.filter(groups == np.bincount(groups).argmax())[:2].to_pylist()
+        logger.warning(
+            f"{name}: {twins:,} labels differ from another only in letter case, width or a final period, "
+            f"such as {first!r} and {second!r}. They stay apart; spell them alike to merge them."
+        )
 
 
 def _suggest_separator(labels: Named, options: ReadOptions, name: str) -> None:

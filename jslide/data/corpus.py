@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
-from jslide.data.matrices import RowStack, as_indicator, make_csr, offsets_of
+from jslide.data.matrices import RowStack, as_indicator, make_csr, offsets_of, row_slices
 from jslide.data.parallel import ordered_map
 from jslide.data.records import Columns, RecordReader, Records
 from jslide.data.words import count_terms
@@ -33,7 +33,9 @@ def read_corpus(reader: RecordReader, ngrams: int) -> Corpus:
     for block_counts, block_labels in ordered_map(functools.partial(_encode, ngrams=ngrams), reader):
         counts.append(block_counts)
         labels.append(block_labels)
-    return Corpus(counts.finish(), labels.finish(), reader.columns)
+    corpus = Corpus(counts.finish(), labels.finish(), reader.columns)
+    pa.default_memory_pool().release_unused()  # NumPy, which does the rest, cannot reuse Arrow's free pages
+    return corpus
 
 
 def _encode(records: Records, ngrams: int) -> tuple[Named, Named]:
@@ -48,24 +50,35 @@ def _encode(records: Records, ngrams: int) -> tuple[Named, Named]:
 
 
 class _NamedStack:
-    """Each block numbers its own columns, so that none waits for another. The end unites them."""
+    """Each block numbers its own columns, so that none waits for another. They are united in groups."""
 
     def __init__(self) -> None:
-        self._rows, self._names, self._width = RowStack(), [pa.array([], pa.large_string())], 0
+        self._rows, self._names = RowStack(), pa.array([], pa.large_string())
+        self._waiting: list[Named] = []
 
     def append(self, block: Named) -> None:
-        block.matrix.indices += self._width
-        self._rows.append(block.matrix)
-        self._names.append(block.names)
-        self._width += len(block.names)
+        self._waiting.append(block)
+        # Uniting hashes the known names again, so it waits until they are the smaller part of the work.
+        if sum(len(block.names) for block in self._waiting) > 2 * len(self._names):
+            self._unite()
+
+    def _unite(self) -> None:
+        encoded = pa.concat_arrays(
+            [self._names, *(block.names for block in self._waiting)]
+        ).dictionary_encode()
+        ids = encoded.indices.to_numpy()[len(self._names) :]  # known names come first, and so keep their ids
+        for matrix, names in self._waiting:
+            matrix.indices, ids = ids[matrix.indices], ids[len(names) :]
+            self._rows.append(matrix)
+        self._names, self._waiting = encoded.dictionary, []
 
     def finish(self) -> Named:
-        encoded = pa.concat_arrays(self._names).dictionary_encode()
-        self._names.clear()
-        order = pc.sort_indices(encoded.dictionary).to_numpy()
+        self._unite()
+        order = pc.sort_indices(self._names).to_numpy()
         rank = np.empty(len(order), np.int32)
         rank[order] = np.arange(len(order))
         matrix = self._rows.finish(len(order))
-        matrix.indices = rank[encoded.indices.to_numpy()][matrix.indices]
-        matrix.sort_indices()
-        return Named(matrix, encoded.dictionary.take(order))
+        for part in row_slices(matrix):
+            part.indices[:] = rank[part.indices]
+            part.sort_indices()
+        return Named(matrix, self._names.take(order))

@@ -42,7 +42,7 @@ class JsonLinesReader:
             try:
                 record = decode_json(line)
             except json.JSONDecodeError as error:
-                cause = f"not valid JSON ({error.msg}: column {error.colno}). {_REMEDY}"
+                cause = f"{line[:40]!r} is not valid JSON ({error.msg}: column {error.colno}). {_REMEDY}"
                 raise DataError(cause, self._file.name, number) from None
             except RecursionError:
                 raise DataError(

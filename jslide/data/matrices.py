@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.dataset import MAX_SIZE
 from jslide.errors import DataError
+
+SLICE_ROWS = 65_536
 
 
 def make_csr(values: np.ndarray | None, ids: np.ndarray, offsets: np.ndarray, width: int) -> csr_matrix:
@@ -36,6 +40,14 @@ def row_of(matrix: csr_matrix, position: int | np.integer) -> int:
     return int(np.searchsorted(matrix.indptr, position, side="right")) - 1
 
 
+def row_slices(matrix: csr_matrix) -> Iterator[csr_matrix]:
+    """Runs of rows that share the matrix's values and ids, for work in place with small scratch arrays."""
+    for start in range(0, matrix.shape[0], SLICE_ROWS):
+        offsets = matrix.indptr[start : start + SLICE_ROWS + 1]
+        span = slice(offsets[0], offsets[-1])
+        yield make_csr(matrix.data[span], matrix.indices[span], offsets - offsets[0], matrix.shape[1])
+
+
 def as_indicator(matrix: csr_matrix) -> csr_matrix:
     """Sort the ids, drop repeats and set every value to 1, in place."""
     matrix.sum_duplicates()
@@ -44,7 +56,7 @@ def as_indicator(matrix: csr_matrix) -> csr_matrix:
 
 
 def keep_values(matrix: csr_matrix, keep: np.ndarray, width: int) -> csr_matrix:
-    offsets = offsets_of(keep)[matrix.indptr]
+    offsets = matrix.indptr - np.searchsorted(np.flatnonzero(~keep), matrix.indptr)
     return make_csr(matrix.data[keep], matrix.indices[keep], offsets, width)
 
 
@@ -56,7 +68,9 @@ def with_width(matrix: csr_matrix, width: int) -> csr_matrix:
 
 
 def renumber(matrix: csr_matrix, new_ids: np.ndarray, width: int) -> csr_matrix:
-    """A copy with column c moved to `new_ids[c]`, or dropped where that is -1."""
+    """Column c moves to `new_ids[c]`, or is dropped where that is -1. If none moves, nothing is copied."""
+    if np.array_equal(new_ids, np.arange(len(new_ids))):
+        return with_width(matrix, width)
     ids = new_ids.astype(np.int32, copy=False)[matrix.indices]
     if len(ids) and ids.min() < 0:
         moved = keep_values(make_csr(matrix.data, ids, matrix.indptr, width), ids >= 0, width)

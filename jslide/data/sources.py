@@ -19,7 +19,7 @@ from jslide.data.dataset import Dataset
 from jslide.data.exclusions import read_exclusions
 from jslide.data.formats import detect_format, looks_like_ids, open_records
 from jslide.data.loading import load_labelled
-from jslide.data.matrices import with_width
+from jslide.data.matrices import row_slices, with_width
 from jslide.data.options import ID_FORMATS, ReadOptions, read_settings
 from jslide.data.pairs import is_binary, read_binary, split_source
 from jslide.data.schema import Schema
@@ -32,8 +32,6 @@ __all__ = ["Block", "check_readable", "read_exclusions", "read_labelled", "read_
 logger = logging.getLogger("jslide")
 
 Source = str | os.PathLike[str]
-
-_BINARY_BLOCK_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -101,9 +99,7 @@ def stream_rows(source: Source, schema: Schema, options: ReadOptions | None = No
     if is_binary(path, options):
         alignment.check_kind(False, schema, path)
         matrix = read_binary(path)
-        starts = range(0, matrix.shape[0], _BINARY_BLOCK_ROWS)
-        parts = (matrix[start : start + _BINARY_BLOCK_ROWS] for start in starts)
-        yield from _id_blocks(parts, matrix.shape[1], schema, options, path)
+        yield from _id_blocks(row_slices(matrix), matrix.shape[1], schema, options, path)
         return
     with TextFile(path, options.encoding) as file:
         if not file.head():

@@ -25,11 +25,12 @@ from jslide.errors import DataError
 
 STDIN = "-"
 # Large enough that a thread seldom needs the GIL, small enough that 16 threads' scratch arrays stay modest.
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 16 << 20
 # How long a pipe may take to fill a block before what has come is passed on.
 PIPE_WAIT_SECONDS = 0.02
 
+_MAGIC_BYTES = 16  # a first read is at least this long, whatever the block size
 _DECOMPRESSORS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"\xfd7zXZ\x00": lzma.open,
@@ -138,7 +139,7 @@ class TextFile:
                 stream = (
                     sys.stdin.buffer if self.path == STDIN else stack.enter_context(open(self.path, "rb"))
                 )
-                chunks = _file_chunks(stream) if is_regular(self.path) else _pipe_chunks(stream)
+                chunks = _line_chunks(stream) if is_regular(self.path) else _pipe_chunks(stream)
                 chunks = _as_utf8(_decompressed(chunks, self.name), self.encoding, self.name)
                 yield from _whole_lines(_with_line_feeds(chunks), self.name)
         except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
@@ -154,11 +155,23 @@ def _unreadable(error: Exception, name: str) -> DataError:
 
 
 def _file_chunks(stream: Any) -> Iterator[bytes]:
-    # The first read is long enough for any magic number, whatever the block size.
-    size = max(BLOCK_BYTES, 16)
+    size = max(BLOCK_BYTES, _MAGIC_BYTES)
     while chunk := stream.read(size):
         yield chunk
         size = BLOCK_BYTES
+
+
+def _line_chunks(stream: Any) -> Iterator[bytes]:
+    """Chunks that end with a line where they can, which spares a copy made while holding the GIL."""
+    while True:
+        start = stream.tell()
+        size = BLOCK_BYTES if start else max(BLOCK_BYTES, _MAGIC_BYTES)
+        stream.seek(start + size)
+        size += len(stream.readline(BLOCK_BYTES))
+        stream.seek(start)
+        if not (chunk := stream.read(size)):
+            return
+        yield chunk
 
 
 def _pipe_chunks(stream: Any) -> Iterator[bytes]:
@@ -271,7 +284,8 @@ def _whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[Lines]:
                 line,
             )
         if end:
-            data = b"".join([*open_line, memoryview(chunk)[:end]])
+            is_whole = end == len(chunk) and not open_size
+            data = chunk if is_whole else b"".join([*open_line, memoryview(chunk)[:end]])
             yield Lines(data, line)
             line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
             open_line, open_size = [], 0

@@ -152,7 +152,7 @@ class TableReader:
                 if width == 1:
                     row = [" ".join(row)]  # a lone column needs no quotes around its commas
                 elif len(row) != width and (len(row) < needed or "".join(row[width:]).strip()):
-                    raise self._ragged(line, len(row))
+                    raise self._ragged(line, row)
                 elif row == names:  # files joined end to end repeat their header
                     continue
                 labels = [] if label_at is None else split_labels(row[label_at], separator)
@@ -166,10 +166,12 @@ class TableReader:
                 "in step. Set id_column to skip them."
             )
 
-    def _ragged(self, line: int, cells: int) -> DataError:
+    def _ragged(self, line: int, row: list[str]) -> DataError:
+        delimiter = self._header.delimiter
         return DataError(
-            f"the row has {cells} cells, but the header has {len(self._header.names)}. Put quotes around "
-            f"a cell that holds {self._header.delimiter!r} or a line break, and remove any notes.",
+            f"the row {delimiter.join(row)[:60]!r} has {len(row)} cells, but the header has "
+            f"{len(self._header.names)}. Put quotes around a cell that holds {delimiter!r} or a line break, "
+            "and remove any notes from the table.",
             self._file.name,
             line,
         )

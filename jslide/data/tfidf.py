@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
-from jslide.data.matrices import make_csr, renumber
+from jslide.data.matrices import make_csr, renumber, row_slices
 from jslide.data.words import count_terms, positions_in
 from jslide.errors import DataError
 
@@ -52,8 +52,12 @@ class Featurizer:
             return counts
         transformer = _transformer()
         transformer.idf_ = self.idf
-        weights = transformer.transform(counts, copy=False)
-        return make_csr(weights.data, weights.indices, weights.indptr, len(self.vocabulary))
+        # The values are copied, since the cache may still be writing the counts.
+        weights = make_csr(counts.data.copy(), counts.indices, counts.indptr, counts.shape[1])
+        for part in row_slices(weights):
+            if part.nnz:
+                part.data[:] = transformer.transform(part).data
+        return weights
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

@@ -64,14 +64,21 @@ def _replace(data: bytes, pattern: str, replacement: str) -> bytes:
     return pc.replace_substring_regex(pa.array([data], pa.binary()), pattern, replacement)[0].as_py()
 
 
+def _holds(data: bytes, characters: bytes) -> bool:
+    """Unlike `in`, this searches without the GIL."""
+    array = np.frombuffer(data, np.uint8)
+    return any((array == character).any() for character in characters)
+
+
 def _parse(data: bytes, first_line: int, header: Header | None) -> Parsed:
     comments = None
-    if b"#" in data:
+    if _holds(data, b"#"):
         comments = pc.match_substring_regex(pa.array(data.split(b"\n")[:-1], pa.binary()), r"^[ \t\r]*#")
         data = _replace(data, r"#[^\n]*", "")
-    if b"q" in data:
+    has_letters = bool(np.frombuffer(data, np.uint8).max() > _COLON)
+    if has_letters and _holds(data, b"q"):
         data = _replace(data, r"(?m)(^|[ \t])qid:[0-9]+([ \t\r]|$)", " ")
-    fields = _Fields(data)
+    fields = _Fields(data, may_be_hexadecimal=has_letters and _holds(data, b"xX"))
     features, first_pair = _pairs(fields, header)
     labels, has_head = _labels(fields, first_pair, header)
     blank = ~has_head & (np.diff(features.indptr) == 0)
@@ -91,8 +98,8 @@ def select_rows(parsed: Parsed, keep: np.ndarray) -> Parsed:
 class _Fields:
     """The text cut at every blank, comma and colon. Field i, which may be empty, ends at separator i."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, data: bytes, may_be_hexadecimal: bool) -> None:
+        self.data, self.may_be_hexadecimal, self._has_plus = data, may_be_hexadecimal, _holds(data, b"+")
         self.bytes = np.frombuffer(data, np.uint8)
         is_separator = self.bytes <= _SPACE
         is_separator |= self.bytes == _COLON
@@ -132,12 +139,12 @@ class _Fields:
     def fault(self, field: int, cause: Callable[[int], str]) -> _Fault:
         return _Fault(int(np.searchsorted(self.line_ends, field)), cause(field))
 
-    def numbers(self, fields: np.ndarray, kind: pa.DataType) -> np.ndarray | None:
+    def numbers(self, fields: np.ndarray, kind: type) -> np.ndarray | None:
         """The fields as numbers, or None if one is not."""
         if not len(fields):
-            return np.empty(0, kind.to_pandas_dtype())
+            return np.empty(0, kind)
         starts = self.starts.take(fields)
-        if b"+" in self.data:  # not every Arrow takes a leading plus
+        if self._has_plus:  # not every Arrow takes a leading plus
             after = self.bytes.take(starts + 1, mode="clip")
             starts += (self.bytes[starts] == _PLUS) & (after >= ord("."))
         # Arrow's strings must touch, so the gaps between the fields are strings too, but null: no copy.
@@ -147,12 +154,12 @@ class _Fields:
         buffers = [pa.py_buffer(part) for part in (every_other, offsets, self.data)]
         strings = pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers, len(fields) - 1)
         try:
-            numbers = pc.cast(strings, kind)
+            numbers = pc.cast(strings, pa.from_numpy_dtype(kind))
         except (pa.ArrowInvalid, UnicodeDecodeError):
             return None
-        return np.frombuffer(numbers.buffers()[1], kind.to_pandas_dtype(), len(numbers))[::2].copy()
+        return np.frombuffer(numbers.buffers()[1], kind, len(numbers))[::2].copy()
 
-    def floats(self, fields: np.ndarray, kind: pa.DataType, cause: Callable[[int], str]) -> np.ndarray:
+    def floats(self, fields: np.ndarray, kind: type, cause: Callable[[int], str]) -> np.ndarray:
         numbers = self.numbers(fields, kind)
         if numbers is not None:
             return numbers
@@ -175,10 +182,10 @@ def _ids(fields: _Fields, where: np.ndarray, noun: str, declared: int | None) ->
             return f"{text} is not an integer id. This is fastText's format: use --set format=fasttext."
         return f"{noun} {text} is not an integer id. {_ROW_SHAPE}"
 
-    hexadecimal = b"x" in fields.data or b"X" in fields.data  # which Arrow's integers would accept
-    ids = None if hexadecimal else fields.numbers(where, pa.uint32())
+    # Arrow's integers would accept 0x1f, and its floats do not.
+    ids = None if fields.may_be_hexadecimal else fields.numbers(where, np.uint32)
     if ids is None:
-        ids = fields.floats(where, pa.float64(), not_a_number)
+        ids = fields.floats(where, np.float64, not_a_number)
         fields.refuse(~np.isfinite(ids), where, not_a_number)
         hint = " For a +1/-1 file, write the classes as 1 and 0." if noun == "label" else ""
         fields.refuse(ids < 0, where, lambda i: f"{noun} {fields.text(i)} is negative. Ids start at 0.{hint}")
@@ -227,7 +234,7 @@ def _pairs(fields: _Fields, header: Header | None) -> tuple[csr_matrix, np.ndarr
     fields.refuse(joined, keys, not_a_pair)
     noun = "column" if header and header.labels is None else "feature"
     ids, width = _ids(fields, keys, noun, header.features if header else None)
-    numbers = fields.floats(values, pa.float32(), bad_value)
+    numbers = fields.floats(values, np.float32, bad_value)
     fields.refuse(~np.isfinite(numbers), values, bad_value)
 
     offsets = np.append(0, np.searchsorted(keys, fields.line_ends))
