@@ -11,7 +11,7 @@ DEMO := data/synthetic
 demo: $(VENV)/installed-$(EXTRA)
 	$(BIN)/python -m jslide.data.synthetic $(DEMO)
 	$(BIN)/python -m jslide.train --train $(DEMO)/train.txt --test $(DEMO)/test.txt --out runs/demo --overwrite
-	$(BIN)/python -m jslide.predict runs/demo $(DEMO)/test.txt | head
+	$(BIN)/python -m jslide.predict runs/demo $(DEMO)/test.txt | head || test $$? = 141
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2
@@ -21,7 +21,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy jslide
 
-# Without pipefail, `head` would hide a failed predict.
+# Without pipefail, `head` would hide a failed predict. Status 141 only says that `head` closed the pipe.
 demo: SHELL := bash
 demo: .SHELLFLAGS := -o pipefail -c
 

@@ -1,0 +1,139 @@
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jslide
+from jslide.data.options import ReadOptions
+from jslide.data.schema import Schema
+from jslide.data.sources import check_readable, read_labelled, read_training, stream_rows
+from jslide.errors import DataError
+
+DEFAULTS = ReadOptions()
+
+
+@pytest.fixture
+def text_schema(write):
+    return read_training(write("title,tags\ngreen tea,drink\niron pot,tool\n", "train.csv"), DEFAULTS)[1]
+
+
+def test_a_narrower_file_is_widened(write):
+    data = read_labelled(write("1 2:1\n"), Schema(10, 5))
+    assert (data.features.shape, data.labels.shape) == ((1, 10), (1, 5))
+
+
+def test_unseen_features_are_ignored_and_unseen_labels_kept(write, as_rows, caplog, any_block_size):
+    path, schema = write("1,2000000000 2:1 10:4\n7 11:1\n0,7 9:2\n"), Schema(10, 5)
+    assert as_rows(read_labelled(path, schema)) == [([1, 6], {2: 1}), ([5], {}), ([0, 5], {9: 2})]
+    assert len(caplog.records) == 1
+    rows = [row.indices.tolist() for block in stream_rows(path, schema) for row in block.features]
+    assert rows == [[2], [], [9]]
+    assert len(caplog.records) == 2
+
+
+@pytest.mark.parametrize(("header", "sizes"), [("1 12 5", "12 features.* 10"), ("1 10 4", "4 labels.* 5")])
+def test_conflicting_headers_get_both_sizes(header, sizes, write):
+    _, schema = read_training(write("1 10 5\n1 2:1\n", "train.txt"), DEFAULTS)
+    with pytest.raises(DataError, match=sizes):
+        read_labelled(write(f"{header}\n1 2:1\n"), schema)
+
+
+def test_text_and_ids_are_not_mixed(write, text_schema):
+    with pytest.raises(DataError, match="trained on text"):
+        read_labelled(write("1 2:1\n"), text_schema)
+    with pytest.raises(DataError, match="trained on numbered features"):
+        list(stream_rows(write("green tea\n"), Schema(10, 5)))
+
+
+def test_text_follows_the_training_vocabulary(write, text_schema, as_rows):
+    assert text_schema.featurizer.vocabulary == ["green", "iron", "pot", "tea"]
+    data = read_labelled(write("__label__tool __label__new a POT\n__label__drink tea\n"), text_schema)
+    assert as_rows(data) == [([1, 2], {2: 1}), ([0], {3: 1})]
+
+
+def test_growth_keeps_every_id_and_weight(write, text_schema, as_text):
+    path = write("__label__cup __label__tool black tea\n__label__cup a tea\n")
+    data, grown = read_training(path, DEFAULTS, grow=text_schema)
+    assert grown.label_names == ["drink", "tool", "cup"]
+    assert grown.featurizer.vocabulary == ["green", "iron", "pot", "tea", "a", "black"]
+    np.testing.assert_array_equal(grown.featurizer.idf[:4], text_schema.featurizer.idf)
+    assert as_text(data, grown) == [({"cup", "tool"}, {"black", "tea"}), ({"cup"}, {"a", "tea"})]
+    _, capped = read_training(path, ReadOptions(max_vocabulary=2), grow=text_schema)
+    assert capped.featurizer.vocabulary == text_schema.featurizer.vocabulary
+
+
+def test_growth_by_ids_never_shrinks(write):
+    data, grown = read_training(write("8 2:1\n"), DEFAULTS, grow=Schema(10, 5))
+    assert (grown.features, grown.labels) == (data.features.shape[1], data.labels.shape[1]) == (10, 9)
+    with pytest.raises(DataError, match="names for 2"):
+        read_training(write("8 2:1\n"), DEFAULTS, grow=Schema(10, 2, ["a", "b"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "tea\n\nzebra\nname, pot\n"),
+        ("a.txt", "__label__x tea\n\n__label__tea\npot\n"),
+        ("a.csv", "Title\ntea\n\nzebra\npot, big\n"),
+        ("a.csv", "price,title\n1,tea\n,\n2,zebra\n3,pot\n"),
+        ("a.jsonl", '{"title": "tea"}\n{}\n{"title": null}\n{"title": "pot"}\n'),
+    ],
+)
+def test_each_record_streams_one_row(name, content, write, text_schema):
+    blocks = list(stream_rows(write(content, name), text_schema))
+    assert [row.indices.tolist() for block in blocks for row in block.features] == [[3], [], [], [2]]
+    assert np.concatenate([block.blank for block in blocks]).tolist() == [False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "SKU;title\n007;tea\n;\n1.10;\n"),
+        ("a.jsonl", '{"sku": "007", "title": "tea"}\n{"sku": 1.10}\n'),
+    ],
+)
+def test_ids_pass_through_as_text(name, content, write, text_schema, any_block_size):
+    blocks = stream_rows(write(content, name), text_schema, ReadOptions(id_column="sku"))
+    assert [key for block in blocks for key in block.ids] == ["007", "1.10"]
+
+
+def test_an_id_column_needs_columns(write, text_schema):
+    with pytest.raises(DataError, match="only CSV and JSON Lines"):
+        list(stream_rows(write("tea\n"), text_schema, ReadOptions(id_column="sku")))
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+def test_a_pipe_is_answered_before_it_ends(is_text, text_schema, monkeypatch):
+    schema, line = (text_schema, b"tea\n") if is_text else (Schema(10, 5), b"3:1\n")
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "wb", buffering=0) as writer:
+        monkeypatch.setattr("sys.stdin", stdin)
+        rescue = threading.Timer(30, writer.close)  # so that a reader that waits fails rather than hangs
+        rescue.start()
+        blocks = stream_rows("-", schema)
+        for _ in range(2):
+            writer.write(line)
+            assert next(blocks).features.indices.tolist() == [3]
+        rescue.cancel()
+        assert not writer.closed
+
+
+def test_check_readable_looks_at_every_file(write, tmp_path):
+    check_readable(write("1 2:1\n"))
+    with pytest.raises(DataError, match="absent: no such file"):
+        check_readable(f"{write('1 2:1')},{tmp_path / 'absent'}")
+    with pytest.raises(DataError, match="Excel"):
+        check_readable(write(b"PK\x03\x04"))
+
+
+def test_reading_ids_imports_neither_jax_nor_scikit_learn(write):
+    code = (
+        "import sys; from jslide.data.sources import ReadOptions, read_training; "
+        "read_training(sys.argv[1], ReadOptions()); print({'jax', 'sklearn'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", code, write("1 2:1\n")]
+    assert subprocess.check_output(command, text=True, cwd=Path(jslide.__file__).parents[1]) == "set()\n"
