@@ -1,7 +1,7 @@
 """The padded gather-dot and its two gradients.
 
 Rows are the first axis of each grid, so the programs that run together hold the same slots of different
-rows. Where each row's ids are sorted, they then share a narrow band of the table, which stays in the L2 cache.
+rows. Where each row's ids are sorted, they then share a narrow band of the table, which stays in L2.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def dots(hidden: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
             vectors = load(table_ref, labels[:, None], columns[None, :]).astype(jnp.float32)
             return total + (vectors * _load_row(hidden_ref, row, columns)[None, :]).sum(axis=1)
 
-        tiles = jnp.where(labels.min() == PAD, 0, column_tiles)
+        tiles = _unless_empty(labels, column_tiles)
         total = jax.lax.fori_loop(0, tiles, add_columns, jnp.zeros(_READ_SLOTS, jnp.float32))
         store(dots_ref, jnp.full_like(slots, row), slots, value=jnp.where(labels == PAD, 0.0, total))
 
@@ -67,7 +67,7 @@ def hidden_grad(grad: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
             vectors = load(table_ref, _load_row(ids_ref, row, slots, PAD)[:, None], columns[None, :])
             return total + vectors.astype(jnp.float32) * _load_row(grad_ref, row, slots)[:, None]
 
-        tiles = jnp.where(_load_row(ids_ref, row, tile_span(1, part_slots), PAD).min() == PAD, 0, _SUM_TILES)
+        tiles = _unless_empty(_load_row(ids_ref, row, tile_span(1, part_slots), PAD), _SUM_TILES)
         total = jax.lax.fori_loop(0, tiles, add_slots, jnp.zeros((_READ_SLOTS, tile_width), jnp.float32))
         store(sums_ref, jnp.full_like(columns, part * ids.shape[0] + row), columns, value=total.sum(axis=0))
 
@@ -95,13 +95,19 @@ def table_grad(grad: jax.Array, hidden: jax.Array, ids: jax.Array, labels: int) 
             products = weights[:, None] * _load_row(hidden_ref, row, columns)[None, :]
             atomic("add", sums_ref, targets[:, None], columns[None, :], value=products)
 
-        jax.lax.fori_loop(0, jnp.where(targets.min() == PAD, 0, column_tiles), add_columns, None)
+        jax.lax.fori_loop(0, _unless_empty(targets, column_tiles), add_columns, None)
 
     zeros = jnp.zeros((labels, hidden.shape[1]), jnp.float32)
     grid = ids.shape[0], pl.cdiv(ids.shape[1], _ADD_SLOTS)
     out = jax.ShapeDtypeStruct(zeros.shape, zeros.dtype)
     call = launch(kernel, "gather_dot_table_grad", grid, out, warps=_WARPS, aliases={3: 0})
     return call(grad, hidden, ids, zeros)
+
+
+def _unless_empty(ids: jax.Array, trips: int) -> jax.Array:
+    """A loop's trip count: 0 if all `ids` are `PAD`."""
+    # Triton's lowering gives a `jnp.where` between two Python numbers the type of its condition.
+    return jnp.where(ids.min() == PAD, jnp.int32(0), jnp.int32(trips))
 
 
 def _column_tiles(width: int) -> tuple[int, int]:
