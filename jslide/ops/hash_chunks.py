@@ -1,0 +1,48 @@
+"""Hashing a table a block of rows at a time, so that no temporary is the size of the table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+_CHUNK_VALUES = 1 << 24  # 64 MB of float32, which keeps a GPU busy
+
+
+def hash_in_chunks(
+    hash_rows: Callable[[jax.Array], jax.Array],
+    vectors: jax.Array,
+    centre: jax.Array | None,
+    tables: int,
+    values_per_row: int,
+) -> jax.Array:
+    """[n, tables] int32. `hash_rows` gets float32 rows, as v / |v| - centre if there is a `centre`.
+
+    `values_per_row` is the size, for one row, of the largest temporary of `hash_rows`.
+    """
+    count, width = vectors.shape
+    size = max(_CHUNK_VALUES // max(values_per_row, width, tables), 1)
+
+    def hash_chunk(rows: jax.Array) -> jax.Array:
+        rows = rows.astype(jnp.float32)
+        if centre is not None:
+            lengths = jnp.maximum(jnp.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+            rows = rows / lengths - centre.astype(jnp.float32)[None]
+        return hash_rows(rows)
+
+    if count <= size:
+        return hash_chunk(vectors)
+
+    def write_chunk(index: jax.Array, codes: jax.Array) -> jax.Array:
+        start = index * size  # both slices clamp it, so the last chunk overlaps the one before
+        rows = jax.lax.dynamic_slice_in_dim(vectors, start, size)
+        return jax.lax.dynamic_update_slice_in_dim(codes, hash_chunk(rows), start, 0)
+
+    return jax.lax.fori_loop(0, -(-count // size), write_chunk, jnp.zeros((count, tables), jnp.int32))
+
+
+def join_digits(digits: jax.Array, base: int) -> jax.Array:
+    """[n, tables] codes from [n, digits, tables] int32. The first digit is the most significant."""
+    places = jnp.array([base**place for place in reversed(range(digits.shape[1]))], jnp.int32)
+    return (digits * places[None, :, None]).sum(axis=1, dtype=jnp.int32)
