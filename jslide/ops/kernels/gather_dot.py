@@ -106,7 +106,7 @@ def table_grad(grad: jax.Array, hidden: jax.Array, ids: jax.Array, labels: int) 
 
 def _unless_empty(ids: jax.Array, trips: int) -> jax.Array:
     """A loop's trip count: 0 if all `ids` are `PAD`."""
-    # Triton's lowering gives a `jnp.where` between two Python numbers the type of its condition.
+    # Triton's lowering gives a scalar `jnp.where` between Python numbers the type of its condition.
     return jnp.where(ids.min() == PAD, jnp.int32(0), jnp.int32(trips))
 
 
