@@ -1,0 +1,1 @@
+"""The saved model, top-k prediction and metrics."""

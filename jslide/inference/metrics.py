@@ -1,0 +1,150 @@
+"""The metrics of extreme classification, in percent over every row. This file imports no JAX."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.data.dataset import Dataset
+from jslide.errors import ConfigError, DataError
+from jslide.inference.requests import as_exclusions, check_k
+
+if TYPE_CHECKING:
+    from jslide.inference.model import Model
+
+PROPENSITY_A, PROPENSITY_B = 0.55, 1.5
+_DECIMALS = 4
+_BLOCK_PLACES = 1 << 22  # rows times k: the predictions held at once
+
+
+def evaluate(
+    model: Model,
+    dataset: Dataset,
+    ks: Sequence[int] = (1, 3, 5),
+    *,
+    exclude: Any = None,
+    propensity_a: float | None = None,
+    propensity_b: float | None = None,
+    search: str = "exact",
+) -> dict[str, Any]:
+    """What `Scorer` gives for the model's predictions. A and B default to those of the training run.
+
+    `exclude` keeps labels from being predicted, as in `Model.predict`. It does not change the true labels.
+    """
+    a = model.settings.get("propensity_a", PROPENSITY_A) if propensity_a is None else propensity_a
+    b = model.settings.get("propensity_b", PROPENSITY_B) if propensity_b is None else propensity_b
+    scorer = Scorer(ks, model.label_counts, model.training_rows, a, b)
+    rows, k = dataset.labels.shape[0], min(max(scorer.ks), model.architecture.labels)
+    if dataset.features.shape[0] != rows:
+        raise DataError(f"there are {dataset.features.shape[0]:,} rows of features, but {rows:,} of labels.")
+    exclude = as_exclusions(exclude, rows, model.schema)
+    step = max(_BLOCK_PLACES // k, 1)
+    for start in range(0, rows, step):
+        features, labels, excluded = (
+            matrix if matrix is None or rows <= step else matrix[start : start + step]
+            for matrix in (dataset.features, dataset.labels, exclude)
+        )
+        scorer.add(model.predict(features, k, exclude=excluded, search=search)[0], labels)
+    return {name: round(value, _DECIMALS) for name, value in scorer.result().items()}
+
+
+def check_propensity(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ConfigError(f"{name} must be a number above 0; got {value!r}.")
+    return float(value)
+
+
+def inverse_propensities(counts: np.ndarray, rows: int, a: float, b: float) -> np.ndarray:
+    """The weight of a label that is in `counts` of the training `rows`: 1 + C (count + B) ** -A.
+
+    C is (log(rows) - 1) (B + 1) ** A, or 0 for under 3 rows, where that would be negative.
+    """
+    return 1 + max(math.log(max(rows, 1)) - 1, 0) * ((b + 1) / (np.asarray(counts, np.float64) + b)) ** a
+
+
+class Scorer:
+    """Adds up the metrics over blocks of rows.
+
+    "p@k", "ndcg@k" and "recall@k" are means over all rows, and a row with no true label scores 0. "psp@k" and
+    "psndcg@k" weigh each hit by `inverse_propensities`, and divide the total by the best that was possible.
+    Labels unseen in training stay in every denominator; "unseen_labels" is their share of the true ones.
+    """
+
+    def __init__(
+        self,
+        ks: Sequence[int],
+        label_counts: np.ndarray,
+        training_rows: int,
+        a: float = PROPENSITY_A,
+        b: float = PROPENSITY_B,
+    ) -> None:
+        self.ks = tuple(dict.fromkeys(map(check_k, [ks] if isinstance(ks, numbers.Integral) else ks)))
+        if not self.ks:
+            raise ConfigError("ks must have at least one k, as in (1, 3, 5).")
+        self._counts, self._training_rows = label_counts, training_rows
+        self._a, self._b = check_propensity("propensity_a", a), check_propensity("propensity_b", b)
+        self._sums = np.zeros((7, len(self.ks)))  # in the order that `result` unpacks them
+        self._rows = self._true = self._unseen = 0
+
+    def add(self, ids: np.ndarray, labels: csr_matrix) -> None:
+        """`ids` is [rows, any number], best first, with -1 for no label. `labels` marks the true ones."""
+        labels = csr_matrix(labels)
+        if not (labels.has_canonical_format and labels.data.all()):
+            labels = csr_matrix(labels != 0)
+            labels.sum_duplicates()
+        sizes = np.diff(labels.indptr)
+        row = np.repeat(np.arange(len(sizes)), sizes)
+        known = labels.indices < len(self._counts)
+        counts = np.where(known, self._counts[np.where(known, labels.indices, 0)], 0)
+        weights = inverse_propensities(counts, self._training_rows, self._a, self._b)
+        self._rows += len(sizes)
+        self._true += len(row)
+        self._unseen += int(np.count_nonzero(counts == 0))
+        if not len(row):
+            return
+
+        keys = (row << 32) + labels.indices
+        wanted = (np.arange(len(sizes))[:, None] << 32) + ids
+        found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        hit_row, hit_rank = np.nonzero((keys[found] == wanted) & (ids >= 0))
+        hit_weights = weights[found[hit_row, hit_rank]]
+        # The best ranking has each row's true labels in order of weight.
+        best_rank = np.arange(len(row)) - labels.indptr[row]
+        best_weights = weights[np.argsort((row << 32) + counts.astype(np.int64), kind="stable")]
+
+        discounts = 1 / np.log2(np.arange(max(sizes.max(), ids.shape[1])) + 2)
+        ideals = np.cumsum(discounts)
+        for column, k in enumerate(self.ks):
+            ideal = ideals[np.clip(sizes, 1, min(k, len(ideals))) - 1]
+            hit, best = hit_rank < k, best_rank < k
+            gains = discounts[hit_rank[hit]] / ideal[hit_row[hit]]
+            self._sums[:, column] += (
+                np.count_nonzero(hit) / k,
+                gains.sum(),
+                (1 / sizes[hit_row[hit]]).sum(),
+                hit_weights[hit].sum(),
+                (hit_weights[hit] * gains).sum(),
+                best_weights[best].sum(),
+                (best_weights[best] * discounts[best_rank[best]] / ideal[row[best]]).sum(),
+            )
+
+    def result(self) -> dict[str, Any]:
+        precision, ndcg, recall, psp, psndcg, best_psp, best_psndcg = self._sums
+        shares = {
+            "p": precision / max(self._rows, 1),
+            "ndcg": ndcg / max(self._rows, 1),
+            "recall": recall / max(self._rows, 1),
+            "psp": psp / np.where(best_psp, best_psp, 1),
+            "psndcg": psndcg / np.where(best_psndcg, best_psndcg, 1),
+        }
+        result = {
+            f"{name}@{k}": 100 * float(value)
+            for name, values in shares.items()
+            for k, value in zip(self.ks, values, strict=True)
+        }
+        return {**result, "unseen_labels": 100 * self._unseen / max(self._true, 1), "rows": self._rows}

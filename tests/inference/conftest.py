@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from scipy import sparse
+
+from jslide.data.schema import Schema
+from jslide.inference.model import Model
+from jslide.nn.architecture import Architecture
+
+COSINE = Architecture(features=41, labels=301, hidden=(16,))
+
+
+@pytest.fixture(scope="session")
+def make_model():
+    """A model with random weights, in which a training row had two labels on average."""
+
+    def make(architecture=COSINE, seed=0, schema=None, settings=None, extras=None):
+        rng = np.random.default_rng(seed)
+        weights = {name: rng.normal(size=s).astype(np.float32) for name, s in architecture.shapes().items()}
+        schema = schema or Schema(architecture.features, architecture.labels)
+        counts = 2 * rng.integers(0, 9, architecture.labels)
+        return Model(architecture, weights, schema, counts, counts.sum() // 2, settings or {}, extras)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model(make_model):
+    return make_model()
+
+
+@pytest.fixture(scope="session")
+def X():
+    rng = np.random.default_rng(1)
+    values = rng.normal(size=(13, COSINE.features)) * (rng.random((13, COSINE.features)) < 0.2)
+    values[4] = 0
+    return sparse.csr_matrix(values.astype(np.float32))
+
+
+@pytest.fixture(scope="session")
+def dense_logits():
+    """What `Architecture` describes, in float64."""
+
+    def unit(x):
+        return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
+
+    def logits(model, X):
+        net = model.architecture
+        weights = {
+            n: np.asarray(model.weights[n])[: s[0]].astype(np.float64) for n, s in net.shapes().items()
+        }
+        h = X.toarray().astype(np.float64)
+        h = unit(h) if net.normalize else h
+        for layer in range(len(net.hidden)):
+            h = h @ weights[f"kernel_{layer}" if layer else "input_table"] + weights[f"bias_{layer}"]
+            h = np.maximum(h, 0) if net.activation == "relu" else h
+        table = weights["label_table"]
+        scores = h @ table.T if net.scale is None else net.scale * unit(h) @ unit(table).T
+        return scores + weights.get("label_bias", 0)
+
+    return logits
+
+
+@pytest.fixture(scope="session")
+def assert_best():
+    def check(found, logits, k):
+        ids = np.argsort(-logits, axis=1)[:, :k]
+        scores = np.take_along_axis(logits, ids, axis=1)
+        np.testing.assert_allclose(found[1], scores, rtol=1e-4, atol=1e-4)
+        np.testing.assert_array_equal(found[0], np.where(np.isinf(scores), -1, ids))
+
+    return check
