@@ -111,7 +111,7 @@ class Model:
         return self._rank(features, k, as_exclusions(exclude, features.shape[0], self.schema), search)
 
     def probabilities(self, X: Any, ids: Any = None) -> np.ndarray:
-        """For `ids` [rows, n] as `predict` gives them, or for all labels: float32 from 0 to 1; 0 at -1.
+        """For `ids` [rows, n] as `predict` gives them, or for all labels: from 0 to 1, and 0 at -1.
 
         It is 1 - (1 - p) ** m, where p is the softmax of the scores of all labels and m is the mean number of
         labels in a training row: the chance that m draws include the label. With one label a row it is just p,

@@ -39,8 +39,8 @@ def subfolders(folder):
 
 @pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
 def test_every_format_still_loads(version):
-    """When FORMAT rises, save a tiny model as saved/format-N, and put its predictions for a few texts beside it
-    in format-N.json. Never change or save again the models of older formats.
+    """When FORMAT rises, save a tiny model as saved/format-N, with its predictions for a few texts in
+    saved/format-N.json. Never change or save again the models of older formats.
     """
     expected = json.loads((SAVED / f"format-{version}.json").read_text())
     assert json.loads((SAVED / f"format-{version}" / "model.json").read_text())["format"] == version
