@@ -56,7 +56,11 @@ def logits_at(
     queries: jax.Array, vectors: LabelVectors, ids: jax.Array, labels: jax.Array | int
 ) -> jax.Array:
     """The logits of `ids` [rows, n], and -inf for `PAD` or any other id from `labels` up."""
-    logits = gather_dot(queries, vectors.table, ids)
+    return as_logits(gather_dot(queries, vectors.table, ids), vectors, ids, labels)
+
+
+def as_logits(dots: jax.Array, vectors: LabelVectors, ids: jax.Array, labels: jax.Array | int) -> jax.Array:
+    logits = dots
     if vectors.factors is not None:
         logits *= take(vectors.factors, ids)
     if vectors.bias is not None:

@@ -111,6 +111,9 @@ def group_maxima(
 
         def step(member: jax.Array, best: jax.Array) -> jax.Array:
             label = span(first + member * tiles.labels, tiles.labels)
+            # Read first, so that the product hides their wait.
+            factor = None if factors_ref is None else load(factors_ref, label, where=label < count)
+            shift = 0.0 if bias_ref is None else load(bias_ref, label).astype(jnp.float32)
             if resident is None:
                 logits = jax.lax.fori_loop(
                     0,
@@ -120,9 +123,8 @@ def group_maxima(
                 )
             else:
                 logits = product(label, 0)
-            if factors_ref is not None:
-                logits *= load(factors_ref, label, where=label < count)[:, None]
-            shift = 0.0 if bias_ref is None else load(bias_ref, label).astype(jnp.float32)
+            if factor is not None:
+                logits *= factor[:, None]
             return jnp.maximum(best, logits + jnp.where(label < count, shift, -jnp.inf)[:, None])
 
         best = jax.lax.fori_loop(0, tiles.group, step, jnp.full(shape, -jnp.inf, jnp.float32))

@@ -1,0 +1,59 @@
+"""Which version of the ops runs."""
+
+from __future__ import annotations
+
+import functools
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jslide.errors import ConfigError
+
+BACKENDS = ("auto", "xla", "pallas", "interpret")
+_LEAST_CAPABILITY = 8.0  # Triton's
+
+# Part of `jax.jit`'s cache key, so that a function traced for one back end is never reused for another.
+_override = jax.make_user_context("auto")
+
+
+def use_backend(name: str) -> AbstractContextManager[Any]:
+    """Within the block, and in this thread, ops run as "xla", "pallas", "interpret" (slow) or "auto"."""
+    return _override(_checked(name, "the back end"))
+
+
+def current_backend() -> str:
+    """The choice of `use_backend`, else of $JSLIDE_BACKEND, else Pallas wherever it can run."""
+    return _default_backend() if _override.value == "auto" else _override.value
+
+
+def uses_kernels() -> bool:
+    return current_backend() != "xla"
+
+
+def supports_pallas() -> bool:
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return False
+    return float(device.compute_capability) >= _LEAST_CAPABILITY
+
+
+def matmul_dtype() -> jnp.dtype:
+    """What the operands of the large matrix products are rounded to. They always add up in float32."""
+    return jnp.dtype(jnp.bfloat16 if supports_pallas() or jax.default_backend() == "tpu" else jnp.float32)
+
+
+@functools.cache
+def _default_backend() -> str:
+    name = _checked(os.environ.get("JSLIDE_BACKEND") or "auto", "JSLIDE_BACKEND")
+    if name != "auto":
+        return name
+    return "pallas" if supports_pallas() else "xla"
+
+
+def _checked(name: str, what: str) -> str:
+    if name not in BACKENDS:
+        raise ConfigError(f"{what} must be one of {', '.join(BACKENDS)}; got {name!r}.")
+    return name

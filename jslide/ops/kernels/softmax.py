@@ -1,0 +1,77 @@
+"""The forward pass of the shared softmax. The logits stay in registers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jslide.ops.kernels.gather import row_tile, whole_width
+from jslide.ops.kernels.launch import barrier, dot, launch, load, power_of_two, span, store
+from jslide.ops.sparse import PAD, SparseRows
+
+# Three stages of two 128 x 64 bfloat16 tiles take 96 KB of shared memory, which every supported card has.
+_ROWS, _SLOTS, _DEPTH, _STAGES, _WARPS = 128, 128, 64, 3, 8
+
+
+def exponentials(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, shift: float) -> jax.Array:
+    """exp(hidden @ labels.T + offsets - shift)."""
+    (count, width), slots = hidden.shape, labels.shape[0]
+    row_tile, slot_tile = power_of_two(count, 16, _ROWS), power_of_two(slots, 16, _SLOTS)
+    depth = power_of_two(width, 16, _DEPTH * 2 // labels.dtype.itemsize)
+    row_tiles = pl.cdiv(count, row_tile)
+
+    def kernel(hidden: Any, labels: Any, offsets: Any, out: Any) -> None:
+        # Neighbouring programs share their labels, which then come from the cache.
+        rows = span(jax.lax.rem(pl.program_id(0), row_tiles) * row_tile, row_tile)[:, None]
+        columns = span(jax.lax.div(pl.program_id(0), row_tiles) * slot_tile, slot_tile)
+
+        def add(step: jax.Array, total: jax.Array) -> jax.Array:
+            units = span(step * depth, depth)[None, :]
+            return total + dot(load(hidden, rows, units), load(labels, columns[:, None], units), transpose_b=True)
+
+        total = jax.lax.fori_loop(0, pl.cdiv(width, depth), add, jnp.zeros((row_tile, slot_tile), jnp.float32))
+        store(out, rows, columns[None, :], value=jnp.exp(total + (load(offsets, columns) - shift)[None, :]))
+
+    grid, out = (row_tiles * pl.cdiv(slots, slot_tile),), jax.ShapeDtypeStruct((count, slots), labels.dtype)
+    return launch(kernel, "exponentials", grid, out, warps=_WARPS, stages=_STAGES)(hidden, labels, offsets)
+
+
+def split_positives(
+    powers: jax.Array, hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`powers` with zeros for the positives, the sum of each of its rows, and the positives' logits."""
+    count, slots = powers.shape
+    entries = min(16, 2 * row_tile(hidden.shape[1])[0])
+    stretch = power_of_two(slots, most=8192)
+
+    def kernel(_: Any, hidden: Any, labels: Any, offsets: Any, ids: Any, bounds: Any, *outs: Any) -> None:
+        powers, sums, logits = outs
+        row, units = pl.program_id(0), whole_width(hidden)
+        start, stop = bounds[row], bounds[row + 1]
+        vector = load(hidden, row, units).astype(jnp.float32)
+
+        def take_out(step: jax.Array, _: None) -> None:
+            places = span(start + step * entries, entries)
+            chosen = load(ids, places, other=PAD, where=places < stop)
+            products = jnp.sum(load(labels, chosen[:, None], units).astype(jnp.float32) * vector, axis=1)
+            store(logits, places, value=products + load(offsets, chosen), where=places < stop)
+            store(powers, row, chosen, value=jnp.float32(0))
+
+        def add(step: jax.Array, total: jax.Array) -> jax.Array:
+            return total + load(powers, row, span(step * stretch, stretch)).astype(jnp.float32)
+
+        jax.lax.fori_loop(0, pl.cdiv(stop - start, entries), take_out, None)
+        barrier()
+        sums[row] = jax.lax.fori_loop(0, pl.cdiv(slots, stretch), add, jnp.zeros(stretch, jnp.float32)).sum()
+
+    out = (
+        jax.ShapeDtypeStruct(powers.shape, powers.dtype),
+        jax.ShapeDtypeStruct((count,), jnp.float32),
+        jax.ShapeDtypeStruct(positives.ids.shape, jnp.float32),
+    )
+    return launch(kernel, "split_positives", (count,), out, warps=8, aliases={0: 0})(
+        powers, hidden, labels, offsets, positives.ids, positives.offsets
+    )

@@ -1,0 +1,33 @@
+"""Hashes vectors by the side of some planes on which they lie."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from jslide.ops.backend import matmul_dtype, uses_kernels
+
+MAX_DIGITS = 24  # the kernel adds up a code's bits in float32
+_CHUNK_CELLS = 1 << 24
+
+
+def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.Array | None) -> jax.Array:
+    """[n, tables] codes from [width, tables * digits] planes. Bit j of table t is from plane t * digits + j.
+
+    With a `centre`, what is hashed is v / |v| - centre.
+    """
+    if uses_kernels():
+        from jslide.ops.kernels import signs
+
+        return signs.sign_codes(vectors, planes, digits, centre)
+    dtype = matmul_dtype()
+
+    def code(vector: jax.Array) -> jax.Array:
+        height = jnp.dot(vector.astype(dtype), planes.astype(dtype), preferred_element_type=jnp.float32)
+        if centre is not None:
+            level = jnp.sum(centre[:, None] * planes.astype(jnp.float32), axis=0)
+            height -= jnp.linalg.norm(vector.astype(jnp.float32)) * level
+        bits = (height > 0).astype(jnp.int32).reshape(-1, digits)
+        return jnp.sum(bits << jnp.arange(digits, dtype=jnp.int32)[None, :], axis=1)
+
+    return jax.lax.map(code, vectors, batch_size=max(1, _CHUNK_CELLS // max(planes.shape)))

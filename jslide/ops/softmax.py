@@ -1,0 +1,83 @@
+"""Scores a batch against a shared set of labels, and reduces the logits to what the losses need.
+
+The one [rows, slots] array that reaches memory holds the exponentials, in the labels' dtype. The backward
+pass turns it into the logits' gradient by changing only the true labels' cells.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jslide.ops.backend import uses_kernels
+from jslide.ops.sparse import PAD, SparseRows, take
+
+NOTHING = -1e30  # the log of an empty sum. Unlike -inf, it gives no NaN in a difference
+MAX_BOUND = 40.0  # exp(-2 * bound) must be a normal float32
+_LEAST_FACTOR = 1e-30
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def shared_softmax(
+    hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows, bound: float | None
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's logsumexp over its negatives, and the logit of each positive (0 for an empty one).
+
+    The logits are `hidden` [rows, width] times `labels` [slots, width], plus `offsets` [slots], which are
+    `NOTHING` in an empty slot. The ids of `positives` are slots, distinct within a row. A `bound`, up to
+    `MAX_BOUND`, on the size of the products saves finding each row's largest, and lets the kernel run.
+    """
+    return _forward(hidden, labels, offsets, positives, bound)[0]
+
+
+def _forward(
+    hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows, bound: float | None
+) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    rounded = hidden.astype(labels.dtype)
+    shift: jax.Array | float
+    if bound is not None and uses_kernels():
+        from jslide.ops.kernels import softmax
+
+        shift = bound
+        powers = softmax.exponentials(rounded, labels, offsets, bound)
+        powers, sums, logits = softmax.split_positives(powers, rounded, labels, offsets, positives)
+    else:
+        products = _product("bd,sd->bs", rounded, labels)
+        cells = positives.rows, positives.ids
+        logits = products.at[cells].get(mode="fill", fill_value=0) + take(offsets, positives.ids)
+        if bound is None:
+            negatives = (products + offsets[None, :]).at[cells].set(NOTHING, mode="drop")
+            shift = jnp.maximum(negatives.max(axis=1), NOTHING / 2)
+            powers = jnp.exp(negatives - shift[:, None]).astype(labels.dtype)
+        else:
+            shift = bound
+            powers = jnp.exp(products + (offsets - bound)[None, :]).astype(labels.dtype)
+            powers = powers.at[cells].set(0, mode="drop")
+        sums = powers.sum(axis=1, dtype=jnp.float32)
+    logsumexp = jnp.where(sums == 0, NOTHING, jnp.log(sums) + shift)
+    return (logsumexp, jnp.where(positives.ids == PAD, 0, logits)), (hidden, labels, positives, powers, sums)
+
+
+def _backward(bound: float | None, saved: Any, gradients: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
+    hidden, labels, positives, powers, sums = saved
+    of_logsumexp, of_positives = gradients
+    # The logits' gradient is a row's factor times its powers, once the positives' cells are divided by it.
+    factors = jnp.where(sums == 0, 1, of_logsumexp / sums)
+    factors = jnp.where(jnp.abs(factors) < _LEAST_FACTOR, _LEAST_FACTOR, factors)
+    cells = (of_positives / take(factors, positives.rows, 1)).astype(powers.dtype)
+    powers = powers.at[positives.rows, positives.ids].set(cells, mode="drop")
+    of_hidden = factors[:, None] * _product("bs,sd->bd", powers, labels)
+    scaled = (factors[:, None] * hidden.astype(jnp.float32)).astype(powers.dtype)
+    of_labels = _product("bs,bd->sd", powers, scaled).astype(labels.dtype)
+    of_offsets = _product("bs,b->s", powers, factors.astype(powers.dtype))
+    return of_hidden.astype(hidden.dtype), of_labels, of_offsets, None
+
+
+shared_softmax.defvjp(_forward, _backward)
+
+
+def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(axes, a, b, preferred_element_type=jnp.float32)

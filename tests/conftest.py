@@ -1,0 +1,73 @@
+import os
+
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Compiling is most of the suite's time, and its arrays are too small to repay optimised code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["JSLIDE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["xla", "kernel"])
+def backend(request):
+    """Runs the test on XLA, and on the kernels: for real on a GPU that supports them, else interpreted."""
+    from jslide.ops.backend import supports_pallas, use_backend
+
+    name = request.param if request.param == "xla" else "pallas" if supports_pallas() else "interpret"
+    with use_backend(name):
+        yield name
+
+
+@pytest.fixture
+def lower_for_cuda(monkeypatch):
+    """Lowers a function for an H100 with the kernels on, which needs no GPU. Gives the number of kernels."""
+    from jax._src.pallas.triton import lowering
+
+    from jslide.ops.backend import use_backend
+
+    # JAX leaves it to the GPU's compiler to find a malformed module.
+    def verified(*args, unverified=lowering.lower_jaxpr_to_triton_module, **options):
+        result = unverified(*args, **options)
+        assert result.module.operation.verify()
+        return result
+
+    monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", verified)
+
+    def lower(function, *args):
+        card = jax.sharding.AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda")
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
+        with use_backend("pallas"), jax.sharding.use_abstract_mesh(mesh):
+            text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+        return sum("custom_call" in line and "triton" in line for line in text.splitlines())
+
+    return lower
+
+
+@pytest.fixture
+def sparse_rows():
+    """Makes rows of the given lengths, with distinct ids in each, and the same as a dense matrix."""
+    import numpy as np
+
+    from jslide.ops.sparse import PAD, SparseRows
+
+    def make(lengths, columns, spare=3, seed=0):
+        rng = np.random.default_rng(seed)
+        ids = np.concatenate([rng.choice(columns, n, replace=False) for n in lengths] + [np.full(spare, PAD)])
+        values = rng.uniform(0.5, 1.5, len(ids)).astype(np.float32)
+        rows = np.pad(np.repeat(np.arange(len(lengths)), lengths), (0, spare))
+        dense = np.zeros((len(lengths), columns), np.float32)
+        dense[rows[ids != PAD], ids[ids != PAD]] = values[ids != PAD]
+        offsets = np.cumsum([0, *lengths])
+        parts = ids.astype(np.int32), values, offsets.astype(np.int32), rows.astype(np.int32)
+        return SparseRows(*map(jax.numpy.asarray, parts)), dense
+
+    return make
