@@ -1,0 +1,62 @@
+"""Plans batches of a fixed capacity that drop nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.data.parallel import ordered_map
+
+_DEVIATIONS = 2.5  # a batch total is above its mean by this much in about one batch of 160
+_ALIGNMENT = 64
+_BLOCK_ENTRIES = 1 << 20
+
+
+def batch_capacity(lengths: np.ndarray, batch_size: int) -> int:
+    """Room for the entries of nearly every shuffled batch, and for the longest row."""
+    usual = batch_size * lengths.mean() + _DEVIATIONS * np.sqrt(batch_size) * lengths.std()
+    needed = max(min(int(np.ceil(usual)), int(lengths.sum())), int(lengths.max()), 1)
+    return needed + -needed % _ALIGNMENT
+
+
+def running_totals(lengths: np.ndarray) -> np.ndarray:
+    """[rows + 1]: the entries of all the rows before each."""
+    totals = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=totals[1:])
+    return totals
+
+
+def cut_batches(totals: Sequence[np.ndarray], capacities: Sequence[int], batch_size: int) -> np.ndarray:
+    """[batches + 1] bounds. A batch closes early when the next row would not fit one of the capacities."""
+    rows, bounds = len(totals[0]) - 1, [0]
+    while (start := bounds[-1]) < rows:
+        stop = min(start + batch_size, rows)
+        for total, capacity in zip(totals, capacities, strict=True):
+            if (limit := int(total[start]) + capacity) < total[stop]:
+                stop = start + int(np.searchsorted(total[start:stop], limit, side="right")) - 1
+        if stop == start:
+            raise ValueError(f"a row has more entries than the capacities, {capacities}")
+        bounds.append(stop)
+    return np.array(bounds, np.int32)
+
+
+def unit_rows(matrix: csr_matrix) -> csr_matrix:
+    """Each row scaled to length 1. Rows of zeros stay so, and `matrix` is not changed."""
+    offsets, values = matrix.indptr, np.empty(matrix.nnz, np.float32)
+
+    def scale(rows: tuple[int, int]) -> None:
+        bounds = offsets[rows[0] : rows[1] + 1]
+        counts = np.diff(bounds)
+        counts, starts = counts[counts > 0], bounds[:-1][counts > 0] - bounds[0]
+        part = matrix.data[bounds[0] : bounds[-1]]
+        lengths = np.sqrt(np.add.reduceat(np.square(part, dtype=np.float64), starts))
+        values[bounds[0] : bounds[-1]] = part / np.repeat(np.where(lengths > 0, lengths, 1), counts)
+
+    cuts = np.searchsorted(offsets, np.arange(0, matrix.nnz, _BLOCK_ENTRIES), side="right") - 1
+    cuts = np.unique(np.append(cuts, matrix.shape[0])).tolist()
+    blocks = list(zip(cuts[:-1], cuts[1:], strict=True))  # noqa: RUF007
+    for _ in ordered_map(scale, blocks) if len(blocks) > 1 else map(scale, blocks):
+        pass
+    return csr_matrix((values, matrix.indices[: matrix.nnz], offsets), matrix.shape, copy=False)

@@ -1,0 +1,1 @@
+"""Hash families, tables and samplers: pure functions over pytrees."""

@@ -1,0 +1,127 @@
+"""The default sampler: one active set for the whole batch, from hash tables and uniform draws."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jslide.errors import ConfigError
+from jslide.lsh.active import Active, active_set
+from jslide.lsh.family import HashFamily
+from jslide.lsh.full import FullSampler
+from jslide.lsh.simhash import SimHash
+from jslide.lsh.tables import Tables, build_tables, query_codes
+from jslide.ops import noise
+from jslide.ops.signs import MAX_DIGITS
+from jslide.ops.sparse import PAD, SparseRows, take
+
+TABLE_SHARE = 0.25  # of the negatives. The uniform rest bounds every label's weight
+
+
+@dataclass(frozen=True)
+class SharedSampler:
+    """The batch's true labels and up to `negatives` more, each with the exact chance that it was drawn.
+
+    Some negatives come from the buckets that the rows hash to, and the rest are uniform. With `tables=0` all
+    are uniform. `family` replaces the default SimHash. If `negatives` covers all labels, all are active.
+    """
+
+    labels: int
+    negatives: int
+    tables: int = 4
+    bucket_capacity: int = 64
+    family: HashFamily | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.labels, self.negatives, self.bucket_capacity) < 1 or self.tables < 0:
+            raise ConfigError(f"a sampler's sizes must be at least 1, and its tables at least 0; got {self}.")
+
+    def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> Tables | None:
+        """New hash functions, and tables of the labels. `queries` are recent hidden vectors, to centre on."""
+        if (family := self._family()) is None:
+            return None
+        return self._hash(family, family.draw(noise.branch(key, 0), table.shape[1]), key, table, queries)
+
+    def rebuild(
+        self, tables: Tables | None, key: jax.Array, table: jax.Array, queries: jax.Array | None = None
+    ) -> Tables | None:
+        """Like `build`, but under the same hash functions."""
+        if (family := self._family()) is None or tables is None:
+            return None
+        return self._hash(family, tables.functions, key, table, queries)
+
+    def sample(
+        self, tables: Tables | None, key: jax.Array, hidden: jax.Array, positives: SparseRows, row_mask: jax.Array
+    ) -> Active:
+        if self.negatives >= self.labels:
+            return FullSampler(self.labels).sample(None, key, hidden, positives, row_mask)
+        read = jnp.zeros(0, jnp.int32)
+        if (family := self._family()) is not None:
+            assert tables is not None, "pass the tables that `build` made"
+            codes = jnp.where(row_mask[:, None], query_codes(family, tables, hidden), PAD)
+            read, probes, reads = self._read(tables, noise.branch(key, 0), codes)
+        draws = self.negatives - read.shape[0]
+
+        def log_chance(ids: jax.Array) -> jax.Array:
+            log_miss = jnp.full(ids.shape, math.log1p(-draws / self.labels), jnp.float32)
+            if tables is not None and family is not None:
+                cells = _table_numbers(tables), take(tables.bucket_of, ids)
+                visits = probes.at[cells].get(mode="fill", fill_value=0).astype(jnp.float32)
+                fill = tables.fill.at[cells].get(mode="clip").astype(jnp.float32)
+                each = jnp.where(fill > reads, jnp.log1p(-reads / fill), -1e3)
+                log_miss += jnp.sum(visits * each, axis=1)
+            return jnp.log(-jnp.expm1(log_miss))
+
+        drawn = jnp.concatenate([read, _uniform(noise.branch(key, 1), draws, self.labels)])
+        return active_set(positives, drawn, log_chance, self.labels)
+
+    def _family(self) -> HashFamily | None:
+        tables = self.family.tables if self.family else self.tables
+        if not tables or self.negatives >= self.labels or self.negatives * TABLE_SHARE < tables:
+            return None
+        digits = round(math.log2(buckets_for(self.labels, self.bucket_capacity)))
+        return self.family or SimHash(tables, min(digits, MAX_DIGITS))
+
+    def _hash(
+        self, family: HashFamily, functions: Any, key: jax.Array, table: jax.Array, queries: jax.Array | None
+    ) -> Tables:
+        key = noise.branch(key, 1)
+        return build_tables(family, functions, key, table, self.bucket_capacity, centred=True, queries=queries)
+
+    def _read(self, tables: Tables, key: jax.Array, codes: jax.Array) -> tuple[jax.Array, jax.Array, int]:
+        """What the probes read, how many of them each bucket got, and the slots that each read."""
+        rows, count = codes.shape
+        budget = int(self.negatives * TABLE_SHARE) // count  # of a table
+        if budget < rows:
+            first = noise.below(noise.branch(key, 0), (), rows)
+            codes = take(codes, (first + jnp.arange(budget, dtype=jnp.int32)) % rows)
+        reads = min(max(1, budget // rows), self.bucket_capacity)
+        numbers = _table_numbers(tables)
+        fill = tables.fill.at[numbers, codes].get(mode="fill", fill_value=0)[..., None]
+        stored, along = jnp.maximum(fill, 1), jnp.arange(reads, dtype=jnp.int32)[None, None, :]
+        slots = (noise.below(noise.branch(key, 1), fill.shape, stored) + along) % stored
+        read = tables.slots.at[numbers[..., None], codes[..., None], slots].get(mode="fill", fill_value=PAD)
+        probes = jnp.zeros_like(tables.fill).at[numbers, codes].add(1, mode="drop")
+        return read.ravel(), probes, reads
+
+
+def buckets_for(labels: int, capacity: int) -> int:
+    """Buckets that are half full on average, so that few overflow."""
+    return max(2, 2 * labels // capacity)
+
+
+def _table_numbers(tables: Tables) -> jax.Array:
+    return jnp.arange(tables.fill.shape[0], dtype=jnp.int32)[None, :]
+
+
+def _uniform(key: jax.Array, count: int, labels: int) -> jax.Array:
+    """`count` distinct labels, each with the chance count / labels: one from each stretch of a random cycle."""
+    size, longer = divmod(labels, count)
+    stretch = jnp.arange(count, dtype=jnp.int32)
+    within = noise.below(noise.branch(key, 0), (count,), jnp.where(stretch < longer, size + 1, size))
+    turned = stretch * size + jnp.minimum(stretch, longer) + within - noise.below(noise.branch(key, 1), (), labels)
+    return jnp.where(turned < 0, turned + labels, turned)

@@ -1,0 +1,1 @@
+"""Flax encoders, the sampled head and its losses."""
