@@ -1,1 +1,44 @@
-"""Classifiers over huge label sets, trained with an LSH-sampled softmax."""
+"""Classifiers over huge label sets, trained with an LSH-sampled softmax.
+
+The names in `__all__` are the public ones. Each is imported at its first use, so `import jslide` starts no JAX.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "errors": "ConfigError DataError DivergedError InputError ModelError",
+    "data.xmc": "read_xmc",
+    "inference.model": "Model load",
+    "estimator": "SlideClassifier",
+    "nn.head": "SampledHead",
+    "nn.losses": "decoupled_loss softmax_loss",
+    "nn.scoring": "score",
+    "optim": "RowAdam apply_rows merge_rows",
+    "ops.sparse": "PAD RowGrad SparseRows",
+    "ops.embedding": "embed embed_gradient",
+    "ops.backend": "use_backend",
+    "lsh.active": "Active Sampler active_set",
+    "lsh.shared": "SharedSampler",
+    "lsh.full": "FullSampler",
+    "lsh.per_row": "PerRowSampler",
+    "lsh.simhash": "SimHash",
+    "lsh.wta": "DensifiedWTA WTA",
+    "lsh.minhash": "MinHash",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+__all__ = sorted(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'jslide' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"jslide.{_HOME_OF[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -31,3 +31,7 @@ class ConfigError(InputError):
 
 class ModelError(InputError):
     """A saved model or checkpoint is missing, damaged or from a newer release."""
+
+
+class DivergedError(InputError):
+    """The loss or the weights stopped being finite."""

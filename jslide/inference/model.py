@@ -114,7 +114,7 @@ class Model:
         """For `ids` [rows, n] as `predict` gives them, or for all labels: from 0 to 1, and 0 at -1.
 
         It is 1 - (1 - p) ** m, where p is the softmax of the scores of all labels and m is the mean number of
-        labels in a training row: the chance that m draws include the label. With one label a row it is just p,
+        labels in a training row: the chance that m draws include the label. With one label a row it is p,
         and sums to 1. It keeps the order of the scores, and is not calibrated.
         """
         features, labels = self._features(X), self.architecture.labels

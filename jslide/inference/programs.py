@@ -18,7 +18,7 @@ from jslide.inference.shortlists import Shortlister
 from jslide.nn.architecture import Architecture
 from jslide.nn.encoder import SparseEncoder
 from jslide.ops import shards
-from jslide.ops.label_vectors import LabelVectors, all_logits, cosine_factors, log_partition, logits_at
+from jslide.ops.label_vectors import LabelVectors, all_logits, as_logits, cosine_factors, log_partition, logits_at
 from jslide.ops.sparse import PAD, SparseRows
 from jslide.ops.top_k import best_labels, best_of
 
@@ -68,8 +68,9 @@ def search(
         if shortlister is None:
             ids, scores = best_labels(queries, vectors, k, real)
         else:
-            found = shortlister.candidates(jax.tree.map(lambda x: x[0], tables), queries, k)
-            ids, scores = best_of(found, logits_at(queries, vectors, found, real), k)
+            own = jax.tree.map(lambda x: x[0], tables)
+            found, dots = shortlister.candidates(own, queries, vectors.table, k)
+            ids, scores = best_of(found, as_logits(dots, vectors, found, real), k)
         if axis is not None:
             ids = jnp.where(ids == PAD, PAD, ids + shards.first_row(len(vectors.table), axis))
             ids, scores = jax.lax.all_gather((ids, scores), axis, axis=1, tiled=True)

@@ -14,10 +14,20 @@ from jslide.lsh.families import digits_for, make_family
 from jslide.lsh.family import HashFamily
 from jslide.lsh.per_row import PerRowSampler
 from jslide.lsh.tables import Tables
+from jslide.ops.block_dots import block_dots
+from jslide.ops.gather_dot import gather_dot
 from jslide.ops.label_vectors import LabelVectors, directions
 from jslide.ops.sparse import PAD, SparseRows, take
 
 _CHUNK_VALUES = 1 << 22
+_BLOCK = 32  # a bucket's labels are stored and read in blocks of this many
+_LEAST_BUCKET = 40  # the mean size below which blocks would be mostly padding
+_LEAST_READS = 1024
+
+
+class Found(NamedTuple):
+    ids: jax.Array  # [rows, n], distinct apart from `PAD`
+    dots: jax.Array  # [rows, n]: each one's product with the query
 
 
 class Shortlister(Protocol):
@@ -26,8 +36,8 @@ class Shortlister(Protocol):
     def build(self, vectors: LabelVectors, labels: jax.Array | int) -> Any:
         """Tables of the first `labels` rows, as a pytree of arrays."""
 
-    def candidates(self, tables: Any, queries: jax.Array, k: int) -> jax.Array:
-        """[rows, n] ids, distinct apart from `PAD`. Rows past `labels` may be among them."""
+    def candidates(self, tables: Any, queries: jax.Array, table: jax.Array, k: int) -> Found:
+        """Rows of `table` past `labels` may be among them."""
 
 
 def choose_shortlister(settings: Mapping[str, Any], labels: int) -> Shortlister:
@@ -53,10 +63,11 @@ class BucketUnion:
     def build(self, vectors: LabelVectors, labels: jax.Array | int) -> Tables:
         return self._sampler(len(vectors.table)).build(jax.random.key(self.seed), vectors.table)
 
-    def candidates(self, tables: Tables, queries: jax.Array, k: int) -> jax.Array:
+    def candidates(self, tables: Tables, queries: jax.Array, table: jax.Array, k: int) -> Found:
         none = SparseRows.from_padded(jnp.full((len(queries), 1), PAD))
-        sampler, real = self._sampler(len(tables.bucket_of)), jnp.ones(len(queries), bool)
-        return sampler.sample(tables, jax.random.key(self.seed), queries, none, real).ids
+        sampler, real = self._sampler(len(table)), jnp.ones(len(queries), bool)
+        ids = sampler.sample(tables, jax.random.key(self.seed), queries, none, real).ids
+        return Found(ids, gather_dot(queries, table, ids))
 
     def _sampler(self, labels: int) -> PerRowSampler:
         capacity = min(self.family.tables * self.bucket_capacity, labels)
@@ -66,8 +77,8 @@ class BucketUnion:
 class CentroidTable(NamedTuple):
     means: jax.Array  # [buckets, width]: a row's product with one, plus its shift, ranks that bucket
     shifts: jax.Array  # [buckets]: -inf for an empty bucket
-    offsets: jax.Array  # [buckets + 1]
-    labels: jax.Array  # [rows], by bucket
+    offsets: jax.Array  # [buckets + 1]: where each bucket's blocks start
+    blocks: jax.Array  # [blocks, _BLOCK] label ids. A bucket's last block may end in `PAD`
 
 
 @dataclass(frozen=True)
@@ -75,17 +86,18 @@ class NearestCentroids:
     """A label's code is the nearest of some learned directions (spherical k-means).
 
     A row reads whole buckets, the most promising first, until it has its share. No label is ever evicted.
-    Building costs buckets x labels and a query buckets + reads, so both grow as the root of the labels.
+    A query costs its buckets plus its reads, so both are set in proportion to the root of the labels.
     """
 
-    buckets_per_root: float = 2.0
-    reads_per_root: float = 12.0
-    rounds: int = 6
-    samples_per_bucket: int = 32
+    buckets_per_root: float = 8.0
+    reads_per_root: float = 16.0
+    rounds: int = 2
+    samples_per_bucket: int = 16
 
     def build(self, vectors: LabelVectors, labels: jax.Array | int) -> CentroidTable:
         rows, width = vectors.table.shape
-        buckets = min(math.ceil(self.buckets_per_root * math.sqrt(rows)), rows)
+        buckets = min(math.ceil(self.buckets_per_root * math.sqrt(rows)), -(-rows // _LEAST_BUCKET))
+        size = min(max(_CHUNK_VALUES // max(buckets, width), 1024), rows)
         samples = min(buckets * self.samples_per_bucket, rows)
         spread = (jnp.arange(samples, dtype=jnp.float32) / samples * jnp.float32(labels)).astype(jnp.int32)
         sample = directions(take(vectors.table, spread))
@@ -96,7 +108,6 @@ class NearestCentroids:
             codes = jax.lax.map(lambda x: jnp.argmax(centroids @ x), sample, batch_size=size)
             return directions((1e-3 * centroids).at[codes].add(sample))  # an empty bucket stays put
 
-        size = min(max(_CHUNK_VALUES // max(buckets, width), 1024), rows)
         centroids = jax.lax.fori_loop(0, self.rounds, improve, sample[:: samples // buckets][:buckets])
 
         def assign(chunk: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -114,22 +125,33 @@ class NearestCentroids:
         counts, shifts = jnp.maximum(sizes, 1).astype(jnp.float32), jnp.zeros(buckets, jnp.float32)
         if vectors.bias is not None:
             shifts = shifts.at[codes].add(vectors.bias.astype(jnp.float32), mode="drop") / counts
-        offsets = jnp.pad(jnp.cumsum(sizes), (1, 0))
-        order = jnp.argsort(codes).astype(jnp.int32)
-        return CentroidTable(sums / counts[:, None], jnp.where(sizes > 0, shifts, -jnp.inf), offsets, order)
+        shifts = jnp.where(sizes > 0, shifts, -jnp.inf)
+        return CentroidTable(sums / counts[:, None], shifts, *_in_blocks(codes, sizes))
 
-    def candidates(self, tables: CentroidTable, queries: jax.Array, k: int) -> jax.Array:
-        rows, buckets = len(tables.labels), len(tables.means)
-        reads = min(max(math.ceil(self.reads_per_root * math.sqrt(rows)), 8 * k), rows)
+    def candidates(self, tables: CentroidTable, queries: jax.Array, table: jax.Array, k: int) -> Found:
+        labels_read = max(self.reads_per_root * math.sqrt(len(table)), 32 * k, _LEAST_READS)
+        reads = min(math.ceil(labels_read / _BLOCK), len(tables.blocks))
         # Enough to fill the share even from buckets of a quarter of the mean size.
-        probes = min(math.ceil(4 * reads * buckets / rows), buckets)
-        _, chosen = jax.lax.top_k(queries @ tables.means.T + tables.shifts[None], probes)
-        ends = jnp.cumsum(jnp.diff(tables.offsets)[chosen], axis=1)
-        place = jnp.arange(reads, dtype=jnp.int32)
+        probes = min(math.ceil(4 * reads * len(tables.means) / len(tables.blocks)), reads, len(tables.means))
+        _, buckets = jax.lax.top_k(queries @ tables.means.T + tables.shifts[None], probes)
 
-        def read(chosen: jax.Array, ends: jax.Array) -> jax.Array:
+        def read(buckets: jax.Array) -> jax.Array:
+            ends = jnp.cumsum(jnp.diff(tables.offsets)[buckets])
             probe = jnp.cumsum(jnp.zeros(reads, jnp.int32).at[ends].add(1, mode="drop"))
-            position = place + take(tables.offsets[chosen + 1] - ends, probe)
-            return take(tables.labels, jnp.where(probe < probes, position, PAD), PAD)
+            blocks = jnp.arange(reads, dtype=jnp.int32) + take(tables.offsets[buckets + 1] - ends, probe)
+            return jnp.where(probe < probes, blocks, PAD)
 
-        return jax.vmap(read)(chosen, ends)
+        chosen = jax.vmap(read)(buckets)
+        ids = take(tables.blocks, chosen, PAD).reshape(len(queries), -1)
+        return Found(ids, block_dots(queries, table, tables.blocks, chosen))
+
+
+def _in_blocks(codes: jax.Array, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`CentroidTable`'s offsets and blocks. A code past the last bucket leaves its label out."""
+    spans = -(-sizes // _BLOCK)
+    gaps = spans * _BLOCK - sizes
+    ranks = jnp.arange(len(codes), dtype=jnp.int32)
+    codes, labels = jax.lax.sort((codes, ranks), num_keys=1)
+    places = jnp.where(codes < len(sizes), ranks + take(jnp.cumsum(gaps) - gaps, codes), PAD)
+    slots = jnp.full((len(codes) // _BLOCK + len(sizes)) * _BLOCK, PAD, jnp.int32)
+    return jnp.pad(jnp.cumsum(spans), (1, 0)), slots.at[places].set(labels, mode="drop").reshape(-1, _BLOCK)

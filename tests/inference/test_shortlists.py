@@ -16,14 +16,16 @@ def test_centroids_store_each_real_label_once_and_find_the_near_ones():
     shortlister = NearestCentroids()
 
     @jax.jit
-    def run(table):
+    def run(table, queries):
         tables = shortlister.build(LabelVectors(table), 5000)
-        return tables, shortlister.candidates(tables, queries, 5)
+        return tables, shortlister.candidates(tables, queries, table, 5)
 
-    tables, found = jax.device_get(run(table))
-    assert sorted(tables.labels[: tables.offsets[-1]]) == list(range(5000))
+    tables, (found, dots) = jax.device_get(run(table, queries))
+    assert sorted(tables.blocks[tables.blocks != PAD]) == list(range(5000))
     assert found.shape[1] < 5000 / 4
-    assert all(len(set(row) & set(range(5000))) == len(row) for row in found.tolist())
+    assert all(len(set(row) & set(range(5000))) == len(row) - row.count(PAD) for row in found.tolist())
+    rows, places = np.nonzero(found != PAD)
+    np.testing.assert_allclose(dots[rows, places], (queries @ table.T)[rows, found[rows, places]], atol=1e-4)
     best = np.argsort(-queries @ table[:5000].T, axis=1)[:, :5]
     assert np.mean([np.isin(wanted, row) for wanted, row in zip(best, found, strict=True)]) > 0.95
 

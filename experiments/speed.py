@@ -1,0 +1,180 @@
+"""Milliseconds a training step, feeding and rebuilds included, beside the full-softmax yardstick.
+
+    python experiments/speed.py                  # the two headline settings
+    python experiments/speed.py --all            # every case
+    python experiments/speed.py wiki --profile   # one case, with the time of each kernel
+
+All data is synthetic, with the shape of a public benchmark. Each case prints one JSON line.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import functools
+import itertools
+import json
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import dense_baseline
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+from shaped import SHAPES, make_shaped
+
+from jslide.command import prepare_jax
+from jslide.config import Config
+from jslide.data.dataset import Dataset
+from jslide.ops.backend import use_backend
+from jslide.settings import parse_assignments, read_settings_file
+from jslide.training.defaults import resolve
+from jslide.training.engine import Engine
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+SMALL = {"batch_size": 256, "hidden": [128], "active_labels": 16_384}
+LARGE = {"batch_size": 1024, "hidden": [512], "active_labels": 32_768}
+
+
+class Case(NamedTuple):
+    shape: str
+    settings: dict[str, Any]
+    heavy_tails: bool = False
+    labels: int | None = None  # spread the shape's labels over this many; no yardstick fits then
+
+
+CASES = {
+    "small": Case("amazon-670k", SMALL),
+    "large": Case("amazon-670k", LARGE),
+    "small-xla": Case("amazon-670k", {**SMALL, "backend": "xla"}),
+    "large-xla": Case("amazon-670k", {**LARGE, "backend": "xla"}),
+    "small-streamed": Case("amazon-670k", {**SMALL, "data_on_device": False}),
+    "small-heavy-tails": Case("amazon-670k", SMALL, heavy_tails=True),
+    "large-heavy-tails": Case("amazon-670k", LARGE, heavy_tails=True),
+    "gslide-amazon": Case("amazon-670k", read_settings_file(CONFIGS / "gslide-amazon-670k.json")),
+    "wiki-small": Case("wikilshtc-325k", SMALL),
+    "wiki-large": Case("wikilshtc-325k", LARGE),
+    "gslide-wiki": Case("wikilshtc-325k", read_settings_file(CONFIGS / "gslide-wikilshtc-325k.json")),
+    "6.7m-labels": Case("amazon-670k", SMALL, labels=6_700_910),
+    "30m-labels": Case("amazon-670k", SMALL, labels=30_000_000),
+}
+
+
+def case_data(case: Case, data: Dataset) -> Dataset:
+    features, labels = data.features, data.labels
+    if case.heavy_tails:  # join runs of rows, of Pareto length, and cut the rest short, keeping the mean
+        wanted = np.minimum(np.random.default_rng(0).pareto(1.5, features.shape[0]) + 1, 200)
+        offsets = np.round(np.append(0, wanted.cumsum()) * features.nnz / wanted.sum()).astype(np.int32)
+        features = sparse.csr_matrix((features.data, features.indices, offsets), features.shape, copy=True)
+        features.sum_duplicates()
+    if case.labels:
+        spread = (labels.indices * np.int64(case.labels) // labels.shape[1]).astype(np.int32)
+        labels = sparse.csr_matrix((labels.data, spread, labels.indptr), (labels.shape[0], case.labels))
+    return Dataset(features, labels)
+
+
+@functools.cache
+def yardstick(shape: str, batch: int, width: int) -> float:
+    """The faster of its float32 and bfloat16 versions."""
+    size = SHAPES[shape]
+    arguments = argparse.Namespace(
+        features=size.features,
+        labels=size.labels,
+        hidden=width,
+        batch=batch,
+        features_per_row=round(size.features_per_row),
+        labels_per_row=round(size.labels_per_row),
+        steps=20,
+    )
+    return min(dense_baseline.milliseconds_per_step(arguments, dtype) for dtype in (jnp.float32, jnp.bfloat16))
+
+
+def endless_steps(engine: Engine, rows: int, rate: float) -> Iterator[int]:
+    order, seen = np.arange(rows, dtype=np.int32), 0
+    for epoch in itertools.count():
+        yield from engine.run_epoch(order, epoch, (rate, rate), rows_seen=seen)
+        seen += rows
+
+
+def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[str, Any]:
+    """Times whole rebuild periods for about `seconds`. A batch that closes early counts by its rows."""
+    config = resolve(Config.from_settings(case.settings), data)
+    with use_backend(config.backend):
+        began = time.perf_counter()
+        engine = Engine(config, data)
+        engine.start()
+        engine.build_tables()
+    steps = endless_steps(engine, data.features.shape[0], config.learning_rate)
+
+    def run(count: int) -> int:
+        rows = sum(itertools.islice(steps, count))
+        jax.block_until_ready((engine.state, engine.tables))
+        return rows
+
+    period = -(-config.rebuild_rows // config.batch_size)
+    run(period + 1)
+    compiled = time.perf_counter()
+    run(period)
+    start = time.perf_counter()
+    rows = run(period * max(1, round(seconds / (start - compiled))))
+    step_ms = (time.perf_counter() - start) / rows * config.batch_size * 1e3
+    start = time.perf_counter()
+    for _ in range(5):
+        engine.build_tables()
+        jax.block_until_ready(engine.tables)
+    rebuild_ms = (time.perf_counter() - start) / 5 * 1e3
+    if profile:
+        print_kernels(run, 20)
+    return {
+        "step_ms": round(step_ms, 4),
+        "rebuild_share": round(rebuild_ms / period / step_ms, 3),
+        "epoch_seconds": round(step_ms * data.features.shape[0] / config.batch_size / 1e3, 2),
+        "compile_seconds": round(compiled - began, 1),
+        "finite": bool(np.isfinite(engine.state.loss)),
+        "process_peak_gb": round((jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9, 1),
+    }
+
+
+def print_kernels(run: Callable[[int], Any], steps: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            run(steps)
+        planes = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))).planes
+        lines = [line for plane in planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name]
+        events = sorted((e.start_ns, e.duration_ns, e.name) for line in lines for e in line.events)
+    times: dict[str, float] = collections.defaultdict(float)
+    for _, duration, name in events:
+        times[re.sub(r"loop_|input_|_fusion", "", name)[:36]] += duration / steps / 1e3
+    print(f"{len(events) / steps:.0f} kernels a step, {sum(times.values()):.0f} us; in order, in us:")
+    print(", ".join(f"{name} {us:.1f}" for name, us in times.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--seconds", type=float, default=1.0, help="to time each case for")
+    parser.add_argument("--fraction", type=float, default=1.0, help="share of the rows to make")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    names = list(CASES) if arguments.all else arguments.cases or ["small", "large"]
+    # Made before JAX starts its threads, since the generator forks.
+    made = {shape: make_shaped(SHAPES[shape], arguments.fraction) for shape in {CASES[n].shape for n in names}}
+    prepare_jax()
+    for name in names:
+        case = CASES[name]._replace(settings=CASES[name].settings | parse_assignments(arguments.set))
+        result = measure(case, case_data(case, made[case.shape]), arguments.seconds, arguments.profile)
+        if not case.labels:
+            baseline = yardstick(case.shape, case.settings["batch_size"], case.settings["hidden"][0])
+            result |= {"yardstick_ms": round(baseline, 3), "speed_up": round(baseline / result["step_ms"], 2)}
+        print(json.dumps({"case": name, "device": jax.devices()[0].device_kind, **result}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Runs steps and rebuilds on the devices, without ever waiting for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.config import Config
+from jslide.data.batches import unit_rows
+from jslide.data.dataset import Dataset
+from jslide.training import memory
+from jslide.training.feed import Epoch, Feeder
+from jslide.training.plan import make_plan
+from jslide.training.programs import compile_programs
+from jslide.training.state import TrainState, replicate
+
+
+class Engine:
+    """Making one checks the memory and compiles. `config` must be resolved."""
+
+    state: TrainState
+    tables: Any
+
+    def __init__(self, config: Config, data: Dataset, row_weights: np.ndarray | None = None) -> None:
+        self._config, self.plan = config, make_plan(config, data)
+        resident = memory.check(self.plan, data, config)
+        self.features = unit_rows(data.features) if config.normalize else data.features
+        labels = _weighted(data.labels, config.label_weight_power, row_weights)
+        self._feeder = Feeder(self.plan, self.features, labels, config.seed, resident)
+        epoch = self._feeder.shuffle(np.arange(1), 0)
+        example = self._feeder.feed(epoch, range(1), 0, (0, 0))
+        self._seed = example.seed
+        self.programs = compile_programs(self.plan, example, config.reshuffle_rows != config.rebuild_rows)
+        self._pool = ThreadPoolExecutor(1, thread_name_prefix="jslide-feed")
+        self._upcoming: tuple[np.ndarray, int, Future[Epoch]] | None = None
+        # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
+        self._waits = self.plan.mesh is not None and jax.default_backend() == "cpu"
+
+    def start(self) -> None:
+        """New weights. Call `build_tables` once they are as wanted."""
+        self.release()
+        scales = np.array([self._config.init_scale, self._config.bias_init_scale], np.float32)
+        self.state = self.programs.start(self._seed, replicate(self.plan, scales))
+
+    def release(self) -> None:
+        self.state = self.tables = None  # type: ignore[assignment]
+
+    def build_tables(self) -> None:
+        self.tables = None  # so that two sets are never held at once
+        self.tables = self.programs.build(self.state, self._seed)
+
+    def run_epoch(
+        self, rows: np.ndarray, number: int, rates: tuple[float, float], steps_done: int = 0, rows_seen: int = 0
+    ) -> Iterator[int]:
+        """Epoch `number` over `rows`, after its first `steps_done` steps. Gives each step's rows once queued.
+
+        The learning rate goes in a line between `rates`. `rows_seen` so far, in all epochs, times the rebuilds.
+        """
+        epoch = self._shuffled(rows, number)
+        first_step, sizes = int(self.state.step) - steps_done, np.diff(epoch.bounds).tolist()
+        segments = list(self._feeder.segments(epoch, steps_done))
+        upcoming = None
+        for index, steps in enumerate(segments):
+            feed = upcoming.result() if upcoming else self._feeder.feed(epoch, steps, first_step, rates)
+            if index + 1 < len(segments):
+                upcoming = self._pool.submit(self._feeder.feed, epoch, segments[index + 1], first_step, rates)
+            else:
+                self._upcoming = rows, number + 1, self._pool.submit(self._feeder.shuffle, rows, number + 1)
+            for step in steps:
+                self.state = self.programs.step(self.state, self.tables, feed)
+                self._rebuild_if_due(rows_seen, rows_seen := rows_seen + sizes[step])
+                if self._waits:
+                    jax.block_until_ready((self.state, self.tables))
+                yield sizes[step]
+
+    def _shuffled(self, rows: np.ndarray, number: int) -> Epoch:
+        if self._upcoming and self._upcoming[0] is rows and self._upcoming[1] == number:
+            return self._upcoming[2].result()
+        return self._feeder.shuffle(rows, number)
+
+    def _rebuild_if_due(self, before: int, after: int) -> None:
+        rebuild, reshuffle = self._config.rebuild_rows, self._config.reshuffle_rows
+        assert rebuild and reshuffle
+        if self.tables is None:
+            return
+        if before // reshuffle != after // reshuffle:
+            self.build_tables()
+        elif before // rebuild != after // rebuild:
+            self.tables = self.programs.rebuild(self.state, self._seed, self.tables)
+
+
+def _weighted(labels: csr_matrix, power: float, row_weights: np.ndarray | None) -> csr_matrix:
+    """`labels` with each one's weight in the loss as its value."""
+    counts = np.diff(labels.indptr)
+    weights = np.maximum(counts, 1) ** -float(power)
+    if row_weights is not None:
+        weights *= row_weights / row_weights.mean()
+    return csr_matrix((np.repeat(weights.astype(np.float32), counts), labels.indices, labels.indptr), labels.shape)

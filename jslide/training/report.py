@@ -1,0 +1,105 @@
+"""What a run tells the user as it goes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jslide.config import Config
+from jslide.lsh.full import FullSampler
+from jslide.settings import as_toml
+from jslide.training.folder import CONFIG, METRICS
+from jslide.training.plan import Plan
+from jslide.training.progress import Progress
+
+logger = logging.getLogger("jslide")
+
+_LOG_SECONDS = 30.0  # between progress lines, where stderr is no terminal
+
+
+class Report:
+    """Logs to the "jslide" logger. With a folder, it also shows progress and keeps the run's records there."""
+
+    def __init__(self, out: Path | None = None) -> None:
+        self._out = out if jax.process_index() == 0 else None
+        self._bar: Any = None
+        self._board: Any = None
+
+    @contextlib.contextmanager
+    def training(self, config: Config, plan: Plan, progress: Progress) -> Iterator[None]:
+        logger.info(_describe(config, plan))
+        self._since = self._logged_at = time.monotonic()
+        self._rows, self._last_rows = 0, progress.rows
+        with contextlib.ExitStack() as stack:
+            if self._out:
+                self._out.mkdir(parents=True, exist_ok=True)
+                (self._out / CONFIG).write_text(as_toml(config.settings()), "utf-8", "backslashreplace")
+                self._write(progress.history, "w")
+                if config.tensorboard:
+                    from tensorboardX import SummaryWriter
+
+                    self._board = stack.enter_context(SummaryWriter(str(self._out / "tensorboard")))
+                if sys.stderr is not None and sys.stderr.isatty():
+                    self._bar = stack.enter_context(_progress_bar())
+                    self._bar.add_task("")
+            yield
+
+    def advance(self, progress: Progress, epoch_rows: int) -> None:
+        now, total = time.monotonic(), progress.last_epoch * epoch_rows
+        self._rows += progress.rows - (self._last_rows if progress.rows >= self._last_rows else 0)
+        self._last_rows = progress.rows
+        speed = max(self._rows, 1) / max(now - self._since, 1e-9)
+        minutes, seconds = divmod(round((total - progress.rows) / speed), 60)
+        text = f"{speed:,.0f} rows/s, {minutes}:{seconds:02} left"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=text, completed=progress.rows, total=total)
+        elif self._out and now - self._logged_at > _LOG_SECONDS:
+            logger.info(f"{progress.rows / total:.0%} done, {text}")
+            self._logged_at = now
+
+    def epoch(self, progress: Progress) -> None:
+        line = progress.history[-1]
+        figures = [f"loss {line['loss']:.3f}"]
+        figures += [f"{key[:-4]} P@1 {value:.2f}" for key, value in line.items() if key.endswith("_p@1")]
+        if "trimmed_negatives" in line:
+            figures.append(f"{line['trimmed_negatives']:,} negatives trimmed so far")
+        rows_before = progress.rows * (len(progress.scores) if progress.refitting else 0) / progress.epoch
+        figures.append(f"{(progress.rows + rows_before) / max(progress.seconds['train'], 1e-9):,.0f} rows/s")
+        logger.info(f"Epoch {progress.epoch}/{progress.last_epoch}: {', '.join(figures)}")
+        if self._out:
+            self._write([line], "a")
+        if self._board:
+            for key, value in line.items():
+                self._board.add_scalar(key.replace("@", "_at_"), float(value), len(progress.history))
+
+    def _write(self, lines: list[dict[str, Any]], mode: str) -> None:
+        assert self._out
+        try:
+            with open(self._out / METRICS, mode, encoding="utf-8") as file:
+                file.writelines(json.dumps(line) + "\n" for line in lines)
+        except OSError as error:  # the disk may have room again by the time the model is saved
+            logger.warning(f"Cannot write {self._out / METRICS}: {error.strerror}.")
+
+
+def _describe(config: Config, plan: Plan) -> str:
+    shape, device = plan.architecture, jax.local_devices()[0].device_kind
+    sampling = "all" if isinstance(plan.sampler, FullSampler) else f"{config.active_labels:,}"
+    return (
+        f"Training {shape.labels:,} labels ({sampling} active) on {shape.features:,} features, hidden "
+        f"{list(shape.hidden)}, batch {plan.batch_size}, on {plan.shards} x {device} with the {plan.backend} back end."
+    )
+
+
+def _progress_bar() -> Any:
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TextColumn("{task.description}")
+    return progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)

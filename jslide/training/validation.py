@@ -1,0 +1,39 @@
+"""Holds rows out, and judges from their score when to stop and which weights to keep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+METRIC = "ndcg@5"  # steadier than P@1 on a few rows
+
+
+def hold_out(labels: csr_matrix, wanted: int, seed: int) -> np.ndarray:
+    """Up to `wanted` random rows, sorted. Every label keeps at least one row in training."""
+    remaining = np.bincount(labels.indices, minlength=labels.shape[1])
+    wanted, held = min(wanted, labels.shape[0] // 2), []
+    # Where nearly every row has a label of its own, the search is given up.
+    for row in np.random.default_rng([seed, labels.shape[0]]).permutation(labels.shape[0])[: 100 * wanted]:
+        own = labels.indices[labels.indptr[row] : labels.indptr[row + 1]]
+        if len(own) and remaining[own].min() > 1:
+            remaining[own] -= 1
+            held.append(row)
+            if len(held) == wanted:
+                break
+    return np.sort(np.array(held, np.int64))
+
+
+def is_best(scores: Sequence[float], rows: int) -> bool:
+    """Whether the last score, in percent, is the highest, give or take its noise.
+
+    Among scores that cannot be told apart the latest wins, since it was trained for longest.
+    """
+    peak = max(scores) / 100
+    return scores[-1] / 100 >= peak - math.sqrt(peak * max(1 - peak, 0) / rows) / 2
+
+
+def has_stalled(scores: Sequence[float], patience: int) -> bool:
+    return 0 < patience <= len(scores) - 1 - int(np.argmax(scores))
