@@ -65,6 +65,7 @@ class Config(ReadOptions):
     eps: float | None = _key(float, None, _ABOVE_ZERO)
     weight_decay: float = _key(float, 0.0, 0)
     second_moment: str | None = _key(("element", "row"))
+    rehearse: bool = _key(bool, True)  # with init_from: also train on rows that stand for the earlier data
     seed: int = _key(int, 0, 0, _MOST)
 
     # Sampler
@@ -120,6 +121,12 @@ class Config(ReadOptions):
 KEYS = tuple(field.name for field in dataclasses.fields(Config))
 # Keys whose value is text even when it looks like a number or a list.
 TEXT_KEYS = frozenset(field.name for field in dataclasses.fields(Config) if field.type in ("str", "str | None"))
+PATH_KEYS = ("train", "test", "valid", "filter", "init_from", "out")
+# Keys that mean nothing to a run on arrays in memory.
+FILE_KEYS = frozenset(
+    [*PATH_KEYS, "rehearse", "test_each_epoch", "checkpoint_seconds", "tensorboard"]
+    + [field.name for field in dataclasses.fields(ReadOptions)]
+)
 
 
 def check_key(key: str, valid: Sequence[str] = KEYS) -> None:
@@ -134,6 +141,7 @@ def _checked(key: str, value: Any, kind: Any, least: float, most: float) -> Any:
             raise ConfigError(f"{key} must be one of {', '.join(kind)}; got {value!r}.")
         return value
     if kind is list:
+        value = value.tolist() if hasattr(value, "tolist") else value
         items = value if isinstance(value, list | tuple) else [value]
         if not items:
             raise ConfigError(f"{key} must have at least one width, as in [128].")
@@ -146,8 +154,9 @@ def _checked(key: str, value: Any, kind: Any, least: float, most: float) -> Any:
         if type(value).__name__ != "bool":  # NumPy's too
             raise ConfigError(f"{key} must be true or false; got {value!r}.")
         return bool(value)
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300
-    if not (is_number and least <= value <= most and (kind is float or value == int(value))):
+    number: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    number = int(number) if isinstance(number, numbers.Integral) else float(number)
+    if not (abs(number) < 1e300 and least <= number <= most and (kind is float or number == int(number))):
         raise ConfigError(f"{key} must be {_describe(kind, least, most)}; got {value!r}.")
     return kind(value)
 
