@@ -18,7 +18,7 @@ def main(argv: list[str] | None = None) -> None:
         "evaluate",
         "Print P@k, nDCG@k, recall@k, PSP@k and PSnDCG@k, in percent over all of FILE, as a JSON line.",
         "labelled rows in any format that training takes",
-        "how FILE is read, or propensity_a and propensity_b (default: as in training)",
+        "how FILE is read, or neighbours, propensity_a and propensity_b (default: as in training)",
     )
     parser.add_argument(
         "--top-k", type=_counts, default=[], metavar="K,...", help="cut-offs to report beside 1, 3 and 5"

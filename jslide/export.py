@@ -24,7 +24,8 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m jslide.export",
         description="Write a float32 row for each label id. Its inner product with a row of model.encode(X) "
-        "is that label's score. Label names, if the model has them, go to OUT.names.json in the same order.",
+        "is that label's logit: its score without the vote of the nearest training rows. "
+        "Label names, if the model has them, go to OUT.names.json in the same order.",
     )
     parser.add_argument("model", metavar="MODEL_DIR", help="the --out folder of a training run")
     parser.add_argument("out", metavar="OUT.npy", type=Path)

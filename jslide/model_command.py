@@ -56,7 +56,7 @@ def make_parser(name: str, description: str, file_help: str, set_help: str) -> a
 def open_request(arguments: argparse.Namespace, own_keys: Sequence[str] = ()) -> Request:
     settings = parse_assignments(arguments.set)
     for key in settings:
-        check_key(key, (*_READ_KEYS, "devices", "backend", *own_keys))
+        check_key(key, (*_READ_KEYS, "devices", "backend", "neighbours", *own_keys))
     Config(**settings)  # refuses a bad value
     if arguments.devices:
         settings["devices"] = arguments.devices
@@ -75,6 +75,8 @@ def start_model(request: Request) -> Model:
     if "backend" in request.settings:
         os.environ["JSLIDE_BACKEND"] = request.settings["backend"]
     warn_if_gpu_unused()
-    from jslide.inference.model import on_devices
+    from jslide.inference.model import from_saved
 
-    return on_devices(request.saved, int(request.settings.get("devices") or 1))
+    return from_saved(
+        request.saved, int(request.settings.get("devices") or 1), request.settings.get("neighbours")
+    )

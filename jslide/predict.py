@@ -23,9 +23,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = make_parser(
         "predict",
         "Print one record for each row of FILE: its best labels, best first, each with its score. "
-        "A score is the label's logit, not a probability.",
+        "A score is the label's logit plus the vote of the nearest training rows, not a probability.",
         "rows in any format that training takes, with or without labels, or lines of plain text",
-        "how FILE is read, as in id_column=sku",
+        "how FILE is read, as in id_column=sku; or neighbours=0, for the network without the vote",
     )
     parser.add_argument("--top-k", type=count, default=5, metavar="K", help="labels a row (default 5)")
     parser.add_argument("--format", choices=FORMATS, default="pairs", help="of the output (default pairs)")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import numbers
 import os
@@ -15,12 +16,14 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from jslide.config import Config
 from jslide.data.arrays import as_features
 from jslide.data.matrices import with_width
 from jslide.data.schema import Schema
-from jslide.errors import ConfigError, DataError
+from jslide.errors import ConfigError, DataError, ModelError
 from jslide.inference import placement, programs, storage
 from jslide.inference.batching import Batch, batches, bucket
+from jslide.inference.neighbours import Voters, with_neighbours
 from jslide.inference.requests import as_exclusions, as_label_ids, check_k, check_search
 from jslide.inference.shortlists import Shortlister, choose_shortlister
 from jslide.nn.architecture import ROW_WEIGHTS, Architecture
@@ -50,7 +53,8 @@ class Model:
 
     `weights` are named as in `Architecture.shapes`. They are not copied, so they must not be changed or
     donated while the model is in use. Row weights may end in padding, and may be sharded over `make_mesh`. If
-    that spans processes, each must make the same calls. `extras` are further arrays to save with the model.
+    that spans processes, each must make the same calls. `extras` are further arrays to save with the model,
+    such as the training rows whose vote is part of the score.
     """
 
     def __init__(
@@ -67,6 +71,7 @@ class Model:
         self.label_counts, self.training_rows = np.asarray(label_counts), int(training_rows)
         self.settings, self.extras = dict(settings), dict(extras or {})
         self._check_shapes()
+        self._voters = Voters.from_extras(self.extras, schema)
         self._mesh = placement.mesh_of(self.weights)
         self._lock = threading.RLock()
         self._network: _Network | None = None
@@ -98,12 +103,13 @@ class Model:
         model lacks are ignored, and missing ones are zero.
 
         A score is the label's logit: `scale` times the cosine of the row's hidden vector and the label's
-        (their dot product, for a dot head), plus any bias. It is no probability: see `probabilities`.
+        (their dot product, for a dot head), plus any bias. To that is added a bonus if the row's nearest
+        training rows have the label. It is no probability: see `probabilities`.
 
         `exclude` names labels that a row must not get: a sparse [rows, labels] matrix, or a list of ids or
         names for each row. `search` is "exact", which scores every label, or "tables", which scores those
-        that hash tables find; they are built at first use. Only where exclusions or tables leave too few
-        labels does a row end in ids of -1, with scores of -inf.
+        that have a bonus or that hash tables find; the tables are built at first use. Only where exclusions
+        or tables leave too few labels does a row end in ids of -1, with scores of -inf.
         """
         k = min(check_k(k), self.architecture.labels)
         check_search(search)
@@ -123,7 +129,7 @@ class Model:
         draws = max(float(self.label_counts.sum()) / max(self.training_rows, 1), 1.0)
         vectors, padded_columns = self._prepared().vectors, columns if ids is None else _columns(columns)
 
-        def score(hidden: jax.Array, batch: Batch) -> jax.Array:
+        def score(hidden: jax.Array, batch: Batch, votes: programs.Votes | None) -> jax.Array:
             wanted = None
             if ids is not None:
                 wanted, own = (
@@ -131,23 +137,23 @@ class Model:
                     ids[batch.start : batch.stop],
                 )
                 wanted[: len(own), :columns] = np.where(own < 0, PAD, own)
-            return programs.log_softmax(self._mesh, labels, vectors, hidden, wanted)
+            return programs.log_softmax(self._mesh, labels, vectors, hidden, wanted, votes)
 
         result = np.empty((features.shape[0], columns), np.float32)
         with self._turn():
-            for rows, logs in self._run(features, score, padded_columns):
+            for rows, logs in self._run(features, score, padded_columns, self._voters):
                 _check_finite(~np.isnan(logs).any(axis=1), range(rows.start, rows.stop))
                 with np.errstate(divide="ignore"):
                     result[rows] = 0 - np.expm1(draws * np.log1p(-np.exp(logs[:, :columns])))
         return result
 
     def encode(self, X: Any) -> np.ndarray:
-        """[rows, width] float32, whose products with `label_vectors` are the scores."""
+        """[rows, width] float32, whose products with `label_vectors` are the logits, with no bonus."""
         features, architecture = self._features(X), self.architecture
         width = architecture.hidden[-1]
         result = np.ones((features.shape[0], width + architecture.output_bias), np.float32)
         with self._turn():
-            for rows, hidden in self._run(features, lambda hidden, _: hidden, width):
+            for rows, hidden in self._run(features, lambda hidden, *_: hidden, width, None):
                 result[rows, :width] = (
                     hidden if architecture.scale is None else architecture.scale * _unit(hidden)
                 )
@@ -220,7 +226,7 @@ class Model:
     def _rank(
         self, features: sparse.csr_matrix, k: int, exclude: sparse.csr_matrix | None, search: str
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The network's own ranking. A row fetches enough labels to have k left after its exclusions."""
+        """A row fetches enough labels to have k left after its exclusions."""
         count, labels = features.shape[0], self.architecture.labels
         ids, scores = np.full((count, k), -1, np.int32), np.full((count, k), -np.inf, np.float32)
         extra = np.zeros(count, np.int64) if exclude is None else np.diff(exclude.indptr).astype(np.int64)
@@ -232,11 +238,15 @@ class Model:
             for fetch in np.unique(fetches).tolist():
                 chosen = np.flatnonzero(fetches == fetch)
 
-                def best(hidden: jax.Array, _: Batch, fetch: int = fetch) -> Any:
-                    return programs.search(self._mesh, labels, fetch, shortlister, vectors, tables, hidden)
+                def best(
+                    hidden: jax.Array, _: Batch, votes: programs.Votes | None, fetch: int = fetch
+                ) -> Any:
+                    return programs.search(
+                        self._mesh, labels, fetch, shortlister, vectors, tables, hidden, votes
+                    )
 
                 part = features if len(chosen) == count else features[chosen]
-                for places, (found, logits, finite) in self._run(part, best, fetch):
+                for places, (found, logits, finite) in self._run(part, best, fetch, self._voters):
                     rows = chosen[places]
                     _check_finite(finite, rows)
                     if exclude is not None:
@@ -247,7 +257,11 @@ class Model:
         return ids, scores
 
     def _run(
-        self, features: sparse.csr_matrix, then: Callable[[jax.Array, Batch], Any], columns: int
+        self,
+        features: sparse.csr_matrix,
+        then: Callable[[jax.Array, Batch, programs.Votes | None], Any],
+        columns: int,
+        voters: Voters | None,
     ) -> Iterator[tuple[slice, Any]]:
         """Encodes each batch and applies `then`. Gives the batch's rows, and their results on the host."""
         sizes = _CPU_BATCHES if jax.default_backend() == "cpu" else _CARD_BATCHES
@@ -262,8 +276,10 @@ class Model:
 
         # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
         depth = 0 if self._mesh is not None and jax.default_backend() == "cpu" else _IN_FLIGHT
-        for batch in batches(features, fitting, self.architecture.normalize):
-            results = then(programs.encode(self._mesh, self.architecture, encoder, batch.rows), batch)
+        for batch, votes in _with_votes(
+            batches(features, fitting, self.architecture.normalize), features, voters
+        ):
+            results = then(programs.encode(self._mesh, self.architecture, encoder, batch.rows), batch, votes)
             pending.append((batch, jax.copy_to_host_async(results)))
             if len(pending) > depth:
                 yield collect()
@@ -292,20 +308,44 @@ class Model:
             return self._tables
 
 
-def load(folder: str | os.PathLike[str], devices: int = 1) -> Model:
+def load(folder: str | os.PathLike[str], devices: int = 1, neighbours: int | None = None) -> Model:
     """The model that training saved in `folder`, with its rows spread over `devices` devices.
 
     The files are checked and then mapped into memory, so on a CPU processes share one copy of the weights.
+    `neighbours` replaces the number of training rows that vote on a row's labels; 0 leaves the network alone.
     """
-    return on_devices(storage.read_model(folder), devices)
+    return from_saved(storage.read_model(folder), devices, neighbours)
 
 
-def on_devices(saved: storage.Saved, devices: int) -> Model:
+def from_saved(saved: storage.Saved, devices: int = 1, neighbours: int | None = None) -> Model:
     if isinstance(devices, bool) or not isinstance(devices, numbers.Integral) or devices < 1:
         raise ConfigError(f"devices must be a whole number of at least 1; got {devices!r}.")
     if devices > 1:
         saved = saved._replace(weights=placement.place(saved.weights, make_mesh(devices)))
-    return Model(*saved)
+    if (neighbours := Config(neighbours=neighbours).neighbours) is not None:
+        settings = {**saved.settings, "neighbours": neighbours}
+        saved = saved._replace(settings=settings, extras=with_neighbours(saved.extras, neighbours))
+    try:
+        return Model(*saved)
+    except (ValueError, LookupError, TypeError) as error:
+        raise ModelError(f"the saved model is damaged ({error}). Train it anew.") from None
+
+
+def _with_votes(
+    stream: Iterator[Batch], features: sparse.csr_matrix, voters: Voters | None
+) -> Iterator[tuple[Batch, programs.Votes | None]]:
+    if voters is None:
+        yield from ((batch, None) for batch in stream)
+        return
+    ahead, behind = itertools.tee(stream)
+    for batch, blocks in zip(behind, voters.bonuses(features, (b[:2] for b in ahead)), strict=True):
+        shape, sizes = (batch.rows.row_count, voters.rule.labels), np.zeros(batch.rows.row_count, np.int32)
+        sizes[: batch.stop - batch.start] = np.concatenate([np.diff(block.indptr) for block in blocks])
+        ids, bonuses = np.full(shape, PAD, np.int32), np.zeros(shape, np.float32)
+        filled = np.arange(shape[1]) < sizes[:, None]
+        ids[filled] = np.concatenate([block.indices for block in blocks])
+        bonuses[filled] = np.concatenate([block.data for block in blocks])
+        yield batch, programs.Votes(ids, bonuses)  # type: ignore[arg-type]
 
 
 def _columns(wanted: int) -> int:

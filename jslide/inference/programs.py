@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,23 @@ from jslide.inference.shortlists import Shortlister
 from jslide.nn.architecture import Architecture
 from jslide.nn.encoder import SparseEncoder
 from jslide.ops import shards
-from jslide.ops.label_vectors import LabelVectors, all_logits, as_logits, cosine_factors, log_partition, logits_at
+from jslide.ops.label_vectors import (
+    LabelVectors,
+    all_logits,
+    as_logits,
+    cosine_factors,
+    log_partition,
+    logits_at,
+)
 from jslide.ops.sparse import PAD, SparseRows
 from jslide.ops.top_k import best_labels, best_of
 
 _SPLIT, _WHOLE = PartitionSpec(shards.AXIS), PartitionSpec()
+
+
+class Votes(NamedTuple):
+    ids: jax.Array  # [rows, n] int32, distinct apart from `PAD`
+    bonuses: jax.Array  # [rows, n] float32, never negative: what each adds to its logit
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -60,10 +72,13 @@ def search(
     vectors: LabelVectors,
     tables: Any,
     hidden: jax.Array,
+    votes: Votes | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Ids and logits [rows, at most k], best first, and whether each row's numbers were all finite."""
+    """Ids and scores [rows, at most k], best first, and whether each row's numbers were all finite."""
 
-    def run(axis: str | None, vectors: LabelVectors, tables: Any, hidden: jax.Array) -> tuple[jax.Array, ...]:
+    def run(
+        axis: str | None, vectors: LabelVectors, tables: Any, hidden: jax.Array, votes: Votes | None
+    ) -> tuple[jax.Array, ...]:
         queries, real = vectors.queries(hidden), _real_rows(vectors, labels, axis)
         if shortlister is None:
             ids, scores = best_labels(queries, vectors, k, real)
@@ -71,6 +86,15 @@ def search(
             own = jax.tree.map(lambda x: x[0], tables)
             found, dots = shortlister.candidates(own, queries, vectors.table, k)
             ids, scores = best_of(found, as_logits(dots, vectors, found, real), k)
+        if votes is not None:
+            voted = shards.local_ids(votes.ids, len(vectors.table), axis)
+            again = (ids[:, :, None] == voted[:, None, :]).any(axis=2)
+            raised = logits_at(queries, vectors, voted, real) + votes.bonuses
+            ids, scores = best_of(
+                jnp.hstack([ids, voted]),
+                jnp.hstack([jnp.where(again, -jnp.inf, scores), raised]),
+                min(k, len(vectors.table)),
+            )
         if axis is not None:
             ids = jnp.where(ids == PAD, PAD, ids + shards.first_row(len(vectors.table), axis))
             ids, scores = jax.lax.all_gather((ids, scores), axis, axis=1, tiled=True)
@@ -78,24 +102,41 @@ def search(
         finite = jnp.isfinite(jnp.square(hidden).sum(axis=1)) & (scores < jnp.inf).all(axis=1)
         return ids, scores, finite
 
-    return _on_shards(run, mesh, (_SPLIT, _SPLIT, _WHOLE))(vectors, tables, hidden)
+    return _on_shards(run, mesh, (_SPLIT, _SPLIT, _WHOLE, _WHOLE))(vectors, tables, hidden, votes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def log_softmax(
-    mesh: Mesh | None, labels: int, vectors: LabelVectors, hidden: jax.Array, ids: jax.Array | None
+    mesh: Mesh | None,
+    labels: int,
+    vectors: LabelVectors,
+    hidden: jax.Array,
+    ids: jax.Array | None,
+    votes: Votes | None,
 ) -> jax.Array:
     """Of `ids`, with -inf at `PAD`; or of all labels."""
 
-    def run(axis: str | None, vectors: LabelVectors, hidden: jax.Array, ids: jax.Array | None) -> jax.Array:
+    def run(
+        axis: str | None, vectors: LabelVectors, hidden: jax.Array, ids: jax.Array | None, votes: Votes | None
+    ) -> jax.Array:
         queries, real = vectors.queries(hidden), _real_rows(vectors, labels, axis)
         if ids is None:
             logits = all_logits(queries, vectors)
             if axis is not None:
                 logits = jax.lax.all_gather(logits, axis, axis=1, tiled=True)
+            if votes is not None:
+                logits = logits.at[jnp.arange(len(logits))[:, None], votes.ids].add(
+                    votes.bonuses, mode="drop"
+                )
             return jax.nn.log_softmax(logits[:, :labels], axis=1)
         logits = logits_at(queries, vectors, shards.local_ids(ids, len(vectors.table), axis), real)
         total = log_partition(queries, vectors, real)
+        if votes is not None:
+            logits += jnp.where(ids[:, :, None] == votes.ids[:, None, :], votes.bonuses[:, None, :], 0).sum(
+                axis=2
+            )
+            voted = logits_at(queries, vectors, shards.local_ids(votes.ids, len(vectors.table), axis), real)
+            total = jnp.logaddexp(total, jax.nn.logsumexp(voted + jnp.log(jnp.expm1(votes.bonuses)), axis=1))
         if axis is not None:
             logits, total = (
                 jax.lax.pmax(logits, axis),
@@ -103,7 +144,7 @@ def log_softmax(
             )
         return jnp.minimum(logits - total[:, None], 0)  # the two are rounded apart
 
-    return _on_shards(run, mesh, (_SPLIT, _WHOLE, _WHOLE))(vectors, hidden, ids)
+    return _on_shards(run, mesh, (_SPLIT, _WHOLE, _WHOLE, _WHOLE))(vectors, hidden, ids, votes)
 
 
 def _on_shards(

@@ -30,13 +30,22 @@ def block_dots(queries: jax.Array, table: jax.Array, blocks: jax.Array, chosen: 
 
     step = max(_CHUNK_VALUES // ((size + _TILE) * table.shape[1]), 1)
     most = -(-(len(wanted) // _TILE + min(count, len(wanted))) // step) * step
-    tile_requests = jnp.full(most * _TILE, PAD, jnp.int32).at[places].set(order, mode="drop").reshape(most, _TILE)
+    tile_requests = (
+        jnp.full(most * _TILE, PAD, jnp.int32).at[places].set(order, mode="drop").reshape(most, _TILE)
+    )
 
     def multiply(chunk: jax.Array, dots: jax.Array) -> jax.Array:
         part = jax.lax.dynamic_slice_in_dim(tile_requests, chunk * step, step)
         vectors = take(table, take(blocks, take(wanted, part[:, 0], PAD), PAD)).astype(jnp.float32)
-        products = jnp.einsum("tqd,tsd->tqs", take(queries, jnp.where(part == PAD, PAD, part // each)), vectors, precision="highest")
+        products = jnp.einsum(
+            "tqd,tsd->tqs",
+            take(queries, jnp.where(part == PAD, PAD, part // each)),
+            vectors,
+            precision="highest",
+        )
         return dots.at[part].set(products, mode="drop")
 
-    dots = jax.lax.fori_loop(0, -(-tiles.sum() // step), multiply, jnp.zeros((len(wanted), size), jnp.float32))
+    dots = jax.lax.fori_loop(
+        0, -(-tiles.sum() // step), multiply, jnp.zeros((len(wanted), size), jnp.float32)
+    )
     return dots.reshape(rows, each * size)

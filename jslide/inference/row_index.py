@@ -1,0 +1,159 @@
+"""An inverted index that finds a row's nearest rows by cosine, in bounded time. This file imports no JAX.
+
+Each feature has two lists of postings, for the rows in which it is positive and negative, largest share first.
+A query reads the heads of its lists, up to a budget, and the rows that lead by then are compared in full.
+A query's answer does not depend on which others it is asked with.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.data.batches import unit_rows
+from jslide.data.matrices import make_csr, offsets_of
+from jslide.data.parallel import ordered_map
+
+_BLOCK_VALUES = 1 << 20
+_SHARE_BITS = 16  # of a posting's value, which only picks the rows to compare
+_ROUNDS = 4  # in which what short lists leave of the budget is handed to the others
+
+
+class RowIndex(NamedTuple):
+    """Postings name a row by its place in a fixed shuffle, so that ties do not favour one end of a file."""
+
+    order: np.ndarray  # [places] int32: the row at each place
+    lengths: np.ndarray  # [rows] float64: each row's Euclidean length
+    offsets: np.ndarray  # [2 * features + 1] int32: where each list starts
+    places: np.ndarray  # [postings] int32
+    shares: np.ndarray  # [postings] float32: the value's size over its row's length
+
+
+def build_index(rows: csr_matrix, wanted: np.ndarray, budget: int) -> RowIndex:
+    """Of the rows that `wanted` marks. No list is longer than `budget`, since no query could read the rest."""
+    count, lists = rows.shape[0], 2 * rows.shape[1]
+    order = np.random.default_rng(0).permutation(np.flatnonzero(wanted)).astype(np.int32)
+    place_of, lengths = np.zeros(count, np.uint64), np.zeros(count, np.float64)
+    place_of[order] = np.arange(len(order))
+    # One sort of [list | share, inverted | place] puts every list in order.
+    place_bits = len(order).bit_length()
+    share_bits = min(_SHARE_BITS, 64 - place_bits - lists.bit_length())
+    top, keys = (1 << share_bits) - 1, np.empty(rows.nnz, np.uint64)
+
+    def write_keys(span: tuple[int, int]) -> None:
+        part, own = rows_between(rows, *span), slice(*span)
+        sizes, key = np.diff(part.indptr), keys[rows.indptr[span[0]] : rows.indptr[span[1]]]
+        lengths[own] = np.sqrt(_row_sums(np.square(part.data, dtype=np.float64), part.indptr))
+        shares = np.abs(part.data) * np.repeat(top / np.where(lengths[own] > 0, lengths[own], 1), sizes)
+        key[:] = np.where(np.repeat(wanted[own], sizes) & (part.data != 0), _lists_of(part), lists)
+        key <<= share_bits
+        key |= np.maximum(top - shares, 0).astype(np.uint64)
+        key <<= place_bits
+        key |= np.repeat(place_of[own], sizes)
+
+    cuts = np.searchsorted(rows.indptr, np.arange(_BLOCK_VALUES, rows.nnz, _BLOCK_VALUES)).tolist()
+    list(ordered_map(write_keys, itertools.pairwise([0, *cuts, count])))
+    keys.sort()
+    starts = np.searchsorted(keys, np.arange(lists + 1, dtype=np.uint64) << (share_bits + place_bits))
+    offsets = offsets_of(np.minimum(np.diff(starts), budget))
+    places, shares = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32)
+
+    def write_postings(span: tuple[int, int]) -> None:
+        own, bounds = slice(*span), offsets[span[0] : span[1] + 1]
+        kept = keys[np.arange(bounds[0], bounds[-1]) + np.repeat(starts[own] - offsets[own], np.diff(bounds))]
+        places[bounds[0] : bounds[-1]] = kept & ((1 << place_bits) - 1)
+        shares[bounds[0] : bounds[-1]] = (top + 1 - (kept >> place_bits & top)) / (top + 1)
+
+    cuts = np.searchsorted(offsets, np.arange(_BLOCK_VALUES, offsets[-1], _BLOCK_VALUES)).tolist()
+    list(ordered_map(write_postings, itertools.pairwise([0, *cuts, lists])))
+    return RowIndex(order, lengths, offsets.astype(np.int32), places, shares)
+
+
+def nearest_rows(
+    index: RowIndex, rows: csr_matrix, queries: csr_matrix, count: int, budget: int, compared: int
+) -> csr_matrix:
+    """[queries, rows]: the positive cosines of up to `count` rows for each query, stored nearest first."""
+    queries = unit_rows(queries)
+    leaders = largest(_partial_cosines(index, queries, budget), compared, ordered=False)
+    found = index.order[leaders.indices]
+    cosines = _dots(queries, rows[found], leaders.indptr, index.lengths[found])
+    best = largest(make_csr(cosines, leaders.indices, leaders.indptr, len(index.order)), count)
+    return make_csr(best.data, index.order[best.indices], best.indptr, rows.shape[0])
+
+
+def largest(matrix: csr_matrix, count: int, ordered: bool = True) -> csr_matrix:
+    """Each row's `count` largest positive float32 values, stored largest first. Ties go to higher columns."""
+    sizes = np.diff(matrix.indptr)
+    width = max(int(sizes.max(initial=0)), 1)
+    # Positive floats are ordered as their bits are, so one integer holds a value and its column.
+    keys = np.zeros((len(sizes), width), np.int64)
+    pairs = np.left_shift(matrix.data.view(np.int32), 32, dtype=np.int64)
+    pairs |= matrix.indices
+    keys[np.arange(width, dtype=np.int32) < sizes[:, None]] = pairs
+    if width > count:
+        keys.partition(width - count, axis=1)
+        keys = keys[:, -count:]
+    if ordered:
+        keys = np.sort(keys, axis=1)[:, ::-1]
+    pairs = keys[kept := keys >= 1 << 32]
+    values = (pairs >> 32).astype(np.int32).view(np.float32)
+    return make_csr(values, pairs & 0xFFFFFFFF, offsets_of(kept.sum(axis=1)), matrix.shape[1])
+
+
+def rows_between(matrix: csr_matrix, start: int, stop: int) -> csr_matrix:
+    """`matrix[start:stop]`, without a copy."""
+    offsets = matrix.indptr[start : stop + 1]
+    span = slice(offsets[0], offsets[-1])
+    return make_csr(matrix.data[span], matrix.indices[span], offsets - offsets[0], matrix.shape[1])
+
+
+def _partial_cosines(index: RowIndex, queries: csr_matrix, budget: int) -> csr_matrix:
+    """[queries, places]: what the postings that each query reads add up to."""
+    lists = _lists_of(queries)
+    starts = index.offsets[lists]
+    reads = _share_out(budget, queries, index.offsets[lists + 1] - starts)
+    ends = offsets_of(reads)
+    at = np.repeat(starts - ends[:-1], reads)
+    at += np.arange(len(at))
+    heads = make_csr(index.shares.take(at), index.places.take(at), ends, len(index.order))
+    return make_csr(np.abs(queries.data), np.arange(queries.nnz), queries.indptr, queries.nnz) @ heads
+
+
+def _share_out(budget: int, queries: csr_matrix, available: np.ndarray) -> np.ndarray:
+    """The postings to read for each value: in proportion to its square, and `budget` a query at most."""
+    sizes, claims = np.diff(queries.indptr), np.square(queries.data, dtype=np.float64)
+    whole = available == 0
+    for _ in range(_ROUNDS):
+        left = budget - _row_sums(np.where(whole, available, 0), queries.indptr)
+        rates = left / np.maximum(_row_sums(np.where(whole, 0, claims), queries.indptr), 1e-100)
+        reads = np.where(whole, available, np.minimum(claims * np.repeat(rates, sizes), available))
+        whole = reads >= available
+    fits = np.repeat(_row_sums(available, queries.indptr) <= budget, sizes)
+    return np.where(fits, available, reads).astype(np.int32)
+
+
+def _dots(queries: csr_matrix, rows: csr_matrix, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Each of `rows` times its query, over its length. Query q has those from `offsets[q]` up to the next's."""
+    # The queries are made dense over just the features that they use. Column 0 stands for all the others.
+    used, own = np.unique(queries.indices, return_inverse=True)
+    columns, width = np.zeros(queries.shape[1], np.int32), len(used) + 1
+    columns[used] = np.arange(1, width)
+    firsts = np.arange(queries.shape[0], dtype=np.int32) * width
+    dense = np.zeros(len(firsts) * width, np.float32)
+    dense[np.repeat(firsts, np.diff(queries.indptr)) + own + 1] = queries.data
+    cells = columns.take(rows.indices)
+    cells += np.repeat(firsts, np.diff(rows.indptr[offsets]))
+    return np.minimum(make_csr(rows.data, cells, rows.indptr, len(dense)) @ dense / lengths, 1)
+
+
+def _lists_of(matrix: csr_matrix) -> np.ndarray:
+    return 2 * matrix.indices.astype(np.int64) + (matrix.data < 0)
+
+
+def _row_sums(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    sums, filled = np.zeros(len(offsets) - 1), offsets[:-1] < offsets[1:]
+    sums[filled] = np.add.reduceat(values, offsets[:-1][filled], dtype=np.float64)
+    return sums
