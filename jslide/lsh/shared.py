@@ -69,9 +69,8 @@ class SharedSampler:
         def log_chance(ids: jax.Array) -> jax.Array:
             log_miss = jnp.full(ids.shape, math.log1p(-draws / self.labels), jnp.float32)
             if tables is not None and family is not None:
-                cells = _table_numbers(tables), take(tables.bucket_of, ids)
-                visits = probes.at[cells].get(mode="fill", fill_value=0).astype(jnp.float32)
-                fill = tables.fill.at[cells].get(mode="clip").astype(jnp.float32)
+                cells = _cells(tables, take(tables.bucket_of, ids))
+                visits, fill = (take(x.ravel(), cells).astype(jnp.float32) for x in (probes, tables.fill))
                 each = jnp.where(fill > reads, jnp.log1p(-reads / fill), -1e3)
                 log_miss += jnp.sum(visits * each, axis=1)
             return jnp.log(-jnp.expm1(log_miss))
@@ -100,12 +99,13 @@ class SharedSampler:
             first = noise.below(noise.branch(key, 0), (), rows)
             codes = take(codes, (first + jnp.arange(budget, dtype=jnp.int32)) % rows)
         reads = min(max(1, budget // rows), self.bucket_capacity)
-        numbers = _table_numbers(tables)
-        fill = tables.fill.at[numbers, codes].get(mode="fill", fill_value=0)[..., None]
+        cells = _cells(tables, codes)
+        fill = take(tables.fill.ravel(), cells)[..., None]
         stored, along = jnp.maximum(fill, 1), jnp.arange(reads, dtype=jnp.int32)[None, None, :]
         slots = (noise.below(noise.branch(key, 1), fill.shape, stored) + along) % stored
-        read = tables.slots.at[numbers[..., None], codes[..., None], slots].get(mode="fill", fill_value=PAD)
-        probes = jnp.zeros_like(tables.fill).at[numbers, codes].add(1, mode="drop")
+        buckets = tables.slots.reshape(-1, self.bucket_capacity)
+        read = buckets.at[cells[..., None], slots].get(mode="fill", fill_value=PAD)
+        probes = jnp.zeros(tables.fill.size, jnp.int32).at[cells].add(1, mode="drop")
         return read.ravel(), probes, reads
 
 
@@ -114,8 +114,10 @@ def buckets_for(labels: int, capacity: int) -> int:
     return max(2, 2 * labels // capacity)
 
 
-def _table_numbers(tables: Tables) -> jax.Array:
-    return jnp.arange(tables.fill.shape[0], dtype=jnp.int32)[None, :]
+def _cells(tables: Tables, codes: jax.Array) -> jax.Array:
+    """[n, tables] codes as numbers among the buckets of all tables. XLA fuses a gather by one index better."""
+    count, buckets = tables.fill.shape
+    return jnp.where(codes == PAD, PAD, codes + buckets * jnp.arange(count, dtype=jnp.int32)[None, :])
 
 
 def _uniform(key: jax.Array, count: int, labels: int) -> jax.Array:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jslide.ops.backend import uses_kernels
+from jslide.ops.product import product
 from jslide.ops.sparse import PAD, SparseRows, take
 
 NOTHING = -1e30  # the log of an empty sum. Unlike -inf, it gives no NaN in a difference
@@ -45,7 +46,7 @@ def _forward(
         powers = softmax.exponentials(rounded, labels, offsets, bound)
         powers, sums, logits = softmax.split_positives(powers, rounded, labels, offsets, positives)
     else:
-        products = _product("bd,sd->bs", rounded, labels)
+        products = product(rounded, labels.T)
         cells = positives.rows, positives.ids
         logits = products.at[cells].get(mode="fill", fill_value=0) + take(offsets, positives.ids)
         if bound is None:
@@ -69,15 +70,11 @@ def _backward(bound: float | None, saved: Any, gradients: tuple[jax.Array, jax.A
     factors = jnp.where(jnp.abs(factors) < _LEAST_FACTOR, _LEAST_FACTOR, factors)
     cells = (of_positives / take(factors, positives.rows, 1)).astype(powers.dtype)
     powers = powers.at[positives.rows, positives.ids].set(cells, mode="drop")
-    of_hidden = factors[:, None] * _product("bs,sd->bd", powers, labels)
+    of_hidden = factors[:, None] * product(powers, labels)
     scaled = (factors[:, None] * hidden.astype(jnp.float32)).astype(powers.dtype)
-    of_labels = _product("bs,bd->sd", powers, scaled).astype(labels.dtype)
-    of_offsets = _product("bs,b->s", powers, factors.astype(powers.dtype))
+    of_labels = product(powers, scaled, labels.dtype, transpose_a=True)
+    of_offsets = jnp.sum(powers.astype(jnp.float32) * factors[:, None], axis=0)
     return of_hidden.astype(hidden.dtype), of_labels, of_offsets, None
 
 
 shared_softmax.defvjp(_forward, _backward)
-
-
-def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(axes, a, b, preferred_element_type=jnp.float32)

@@ -86,4 +86,4 @@ def inherit(state: TrainState, old: Mapping[str, Any]) -> TrainState:
 def stream(seed: jax.Array, use: str) -> jax.Array:
     """The key for one use of a run's uint32 seed."""
     number = ("weights", "steps", "tables").index(use)
-    return jax.random.wrap_key_data(jnp.stack([seed, jnp.uint32(number)]), impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.where(jnp.arange(2) == 0, seed, jnp.uint32(number)), impl="threefry2x32")

@@ -15,4 +15,4 @@ def test_each_id_gets_its_first_place(backend, count, size):
 
 
 def test_lowers_for_cuda(lower_for_cuda):
-    assert lower_for_cuda(lambda ids: first_places(ids, 1000), np.zeros(300, np.int32)) == 2
+    assert lower_for_cuda(lambda ids: first_places(ids, 1000), np.zeros(300, np.int32)) == 1

@@ -10,17 +10,15 @@ from jax.experimental import pallas as pl
 
 from jslide.ops.kernels.gather import row_tile, whole_width
 from jslide.ops.kernels.launch import barrier, dot, launch, load, power_of_two, span, store
+from jslide.ops.kernels.product import DEPTH, STAGES, TILE, WARPS
 from jslide.ops.sparse import PAD, SparseRows
-
-# Three stages of two 128 x 64 bfloat16 tiles take 96 KB of shared memory, which every supported card has.
-_ROWS, _SLOTS, _DEPTH, _STAGES, _WARPS = 128, 128, 64, 3, 8
 
 
 def exponentials(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, shift: float) -> jax.Array:
     """exp(hidden @ labels.T + offsets - shift)."""
     (count, width), slots = hidden.shape, labels.shape[0]
-    row_tile, slot_tile = power_of_two(count, 16, _ROWS), power_of_two(slots, 16, _SLOTS)
-    depth = power_of_two(width, 16, _DEPTH * 2 // labels.dtype.itemsize)
+    row_tile, slot_tile = power_of_two(count, 16, TILE), power_of_two(slots, 16, TILE)
+    depth = power_of_two(width, 16, DEPTH * 2 // labels.dtype.itemsize)
     row_tiles = pl.cdiv(count, row_tile)
 
     def kernel(hidden: Any, labels: Any, offsets: Any, out: Any) -> None:
@@ -36,7 +34,7 @@ def exponentials(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, shift
         store(out, rows, columns[None, :], value=jnp.exp(total + (load(offsets, columns) - shift)[None, :]))
 
     grid, out = (row_tiles * pl.cdiv(slots, slot_tile),), jax.ShapeDtypeStruct((count, slots), labels.dtype)
-    return launch(kernel, "exponentials", grid, out, warps=_WARPS, stages=_STAGES)(hidden, labels, offsets)
+    return launch(kernel, "exponentials", grid, out, warps=WARPS, stages=STAGES)(hidden, labels, offsets)
 
 
 def split_positives(
