@@ -1,144 +1,169 @@
-"""Checkpoints, through Orbax, which writes a folder under another name and then renames it.
+"""Checkpoints. Each is written under another name and then renamed, so it is whole or absent.
 
-Format 1, which every later release must resume. `checkpoints/N/` holds two Orbax items:
+Format 1, which every later release must resume. `checkpoints/N/` holds:
 
-    facts   JSON: version, settings, data (sizes and checksums), devices, progress, has_best, checksums
-    arrays  the state's, the tables' and the best weights' arrays, each under its path joined by dots
+    facts.json  format; settings; unset (the keys left to their defaults); sources (what the data was);
+                devices; progress; arrays (each one's shape, dtype and sum of words); and a checksum
+    arrays/     an Orbax tree of the arrays, each under its path: "state.weights.NAME", "state.moments.NAME.I",
+                "state.step", any "best.NAME", and the rest of the state and the tables
+
+Only the arrays named there are needed. The others are used if they still fit, and otherwise made anew.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 import shutil
-import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jslide.config import Config
-from jslide.data.dataset import Dataset
-from jslide.errors import ConfigError, ModelError
-from jslide.ops import noise
+from jslide.training import processes, resuming
+from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers
 from jslide.training.progress import Progress
+from jslide.training.validation import Weights, copy_to_host
 
-VERSION = 1
-# These may change on resuming: they do not alter the weights, or are checked through the data's checksums.
-_FREE_KEYS = frozenset(
-    "train test valid filter out init_from features labels backend devices data_on_device checkpoint_seconds "
-    "tensorboard cache format test_each_epoch propensity_a propensity_b".split()
-)
+_PARTIAL, _ARRAYS = "partial", "arrays"
+_NEEDED = ("weights", "moments", "step")
 
 
 class Checkpoints:
-    def __init__(self, out: Path, config: Config, data: Mapping[str, Dataset | None], devices: int) -> None:
-        self._out, self._folder = out, checkpoint_folder(out)
-        self._config, self._data, self._devices = config, data, devices
-        self._fingerprint: dict[str, Any] | None = None
+    """Of `engine`, in the run's folder `out`. All processes must make the same calls."""
 
-    def save(self, progress: Progress, trees: Mapping[str, Any]) -> None:
+    def __init__(self, out: Path, engine: Engine) -> None:
+        self._out, self._folder, self._engine = out, checkpoint_folder(out), engine
+
+    def save(self, facts: dict[str, Any], progress: Progress, best: Weights | None) -> None:
         """The earlier checkpoint is removed only once this one is whole."""
-        import orbax.checkpoint as ocp
-
-        arrays, earlier = _flat(trees), checkpoint_numbers(self._out)
-        facts = {
-            "version": VERSION,
-            "settings": self._config.settings(),
-            "data": self._describe_data(),
-            "devices": self._devices,
+        arrays = _flat({"state": self._engine.state, "tables": self._engine.tables, "best": best})
+        sums, partial = _sums(arrays), self._folder / _PARTIAL
+        facts = facts | {
+            "devices": self._engine.plan.shards,
             "progress": dataclasses.asdict(progress),
-            "has_best": trees["best"] is not None,
-            "checksums": {name: _checksum(array) for name, array in arrays.items()},
+            "arrays": {name: _layout(array) | {"sum": sums[name]} for name, array in arrays.items()},
         }
-        items = ocp.args.Composite(facts=ocp.args.JsonSave(facts), arrays=ocp.args.StandardSave(arrays))
+
+        def begin() -> None:
+            self._keep_only_latest()  # what a killed save left may be what fills the disk
+            partial.mkdir(parents=True)
+            resuming.write_facts(partial, facts)
+
+        def finish() -> None:
+            partial.rename(self._folder / str(max(checkpoint_numbers(self._out), default=0) + 1))
+            _sync(self._folder)
+
         try:
-            with _checkpointer() as checkpointer:
-                checkpointer.save(self._folder / str(max(earlier, default=0) + 1), items)
+            _by_first_process(begin)
+            _write(partial / _ARRAYS, arrays)
+            _by_first_process(finish)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            self._remove_all_but(earlier)
-            raise OSError(f"cannot write a checkpoint in {self._folder}: {_first_line(error)}") from error
-        self._remove_all_but([max(earlier, default=0) + 1])
+            raise OSError(f"cannot write a checkpoint in {self._folder} ({_cause(error)})") from error
+        finally:
+            if jax.process_index() == 0:
+                self._keep_only_latest()
 
-    def read_progress(self) -> tuple[Progress, bool]:
-        """And whether best weights were saved. Refuses a checkpoint of another run."""
-        facts = self._restore("facts")
-        try:
-            if facts["version"] > VERSION:
-                raise ModelError(
-                    f"{self._folder} has format {facts['version']}, and this release reads up to {VERSION}. "
-                    "Upgrade jslide."
-                )
-            self._refuse_another_run(facts)
-            return Progress(**facts["progress"]), facts["has_best"]
-        except (KeyError, TypeError) as error:
-            raise self._damaged(error) from None
+    def restore(self) -> tuple[Progress, Weights | None]:
+        """Replaces the state and tables of an engine that has started. Also gives the best weights."""
+        engine, facts = self._engine, resuming.read_facts(self._out)
+        saved = facts["arrays"]
 
-    def read_arrays(self, shapes: Mapping[str, Any]) -> dict[str, Any]:
-        """`shapes` are trees like those that were saved, with the shardings wanted."""
+        def fits(tree: Any) -> bool:
+            return all(_layout(x).items() <= saved.get(name, {}).items() for name, x in _flat(tree).items())
+
+        parts = engine.state._asdict()
+        fresh = {n: part for n, part in parts.items() if n not in _NEEDED and not fits({"state": {n: part}})}
+        wanted = {"state": _abstract({name: part for name, part in parts.items() if name not in fresh})}
+        if facts["devices"] == engine.plan.shards and fits({"tables": engine.tables}):
+            wanted["tables"] = _abstract(engine.tables)
+        state_type = type(engine.state)
+        del parts
+        engine.release()
+
+        best = None
+        if any(name.startswith("best.") for name in saved):  # first, while the devices have room for it
+            best = copy_to_host(self._read({"best": wanted["state"]["weights"]}, saved)["best"])
+        trees = self._read(wanted, saved)
+        engine.state, engine.tables = state_type(**trees["state"], **fresh), trees.get("tables")
+        if "tables" not in trees:
+            engine.build_tables()
+        return Progress(**facts["progress"]), best
+
+    def _read(self, wanted: Any, saved: Mapping[str, Any]) -> Any:
+        """Rows of padding, which are zero, come or go with the number of devices."""
         import orbax.checkpoint as ocp
 
-        wanted = _flat(shapes)
-        arrays, checksums = self._restore("arrays", ocp.args.StandardRestore(wanted)), self._restore("facts")["checksums"]
-        for name in wanted:
-            if _checksum(arrays[name]) != checksums.get(name):
-                raise self._damaged(ValueError(f"{name} fails its checksum"))
-        return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
-
-    def _restore(self, item: str, how: Any = None) -> Any:
-        import orbax.checkpoint as ocp
-
-        items = ocp.args.Composite(**{item: how or ocp.args.JsonRestore()})
+        shapes = _flat(wanted)
+        how = {
+            name: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, strict=False)
+            for name, x in shapes.items()
+        }
         try:
             with _checkpointer() as checkpointer:
-                return checkpointer.restore(self._folder / str(max(checkpoint_numbers(self._out))), items)[item]
+                request = ocp.args.PyTreeRestore(shapes, restore_args=how, partial_restore=True)
+                arrays = checkpointer.restore(resuming.latest(self._out) / _ARRAYS, request)
+            for name, total in _sums({name: arrays[name] for name in shapes}).items():
+                if total != saved[name]["sum"]:
+                    raise ValueError(f"{name} fails its checksum")
         except Exception as error:  # Orbax and TensorStore raise many kinds, down to a bare Exception
-            raise self._damaged(error) from None
+            if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
+                raise
+            raise resuming.damaged(self._out, error) from None
+        return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in shapes])
 
-    def _refuse_another_run(self, facts: Mapping[str, Any]) -> None:
-        remedy = "Resume it as it was started, or start again with --overwrite."
-        for part, now in self._describe_data().items():
-            if (then := facts["data"].get(part)) != now:
-                raise ConfigError(f"the checkpoint's {part} data was {then}, but now it is {now}. {remedy}")
-        changes = differences(facts["settings"], self._config.settings())
-        if facts["devices"] != self._devices:
-            changes.append(f"devices = {facts['devices']}, and now {self._devices}")
-        if changes:
-            raise ConfigError(f"the checkpoint has {'; '.join(changes)}. {remedy}")
-
-    def _describe_data(self) -> dict[str, Any]:
-        if self._fingerprint is None:
-            self._fingerprint = {part: _describe(data) for part, data in self._data.items()}
-        return self._fingerprint
-
-    def _remove_all_but(self, numbers: list[int]) -> None:
-        if jax.process_index() == 0 and self._folder.is_dir():
-            for path in self._folder.iterdir():
-                if path.name not in map(str, numbers):
-                    shutil.rmtree(path, ignore_errors=True)
-
-    def _damaged(self, error: Exception) -> ModelError:
-        return ModelError(
-            f"the checkpoint in {self._folder} is damaged ({_first_line(error)}). "
-            "Restore it from a copy, or start again with --overwrite."
-        )
+    def _keep_only_latest(self) -> None:
+        for number in sorted(checkpoint_numbers(self._out))[:-1]:
+            shutil.rmtree(self._folder / str(number), ignore_errors=True)
+        shutil.rmtree(self._folder / _PARTIAL, ignore_errors=True)
 
 
-def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The settings that would train another model."""
-    keys = (key for key in then if key not in _FREE_KEYS and then[key] != now.get(key))
-    return [f"{key} = {then[key]}, and now {now.get(key)}" for key in keys]
+def _write(folder: Path, arrays: dict[str, jax.Array]) -> None:
+    import orbax.checkpoint as ocp
+
+    with _checkpointer() as checkpointer:
+        checkpointer.save(folder, ocp.args.PyTreeSave(arrays))
 
 
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # what matters is raised
-    return ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+
+
+def _by_first_process(work: Callable[[], None]) -> None:
+    """The others wait for it, and fail if it does."""
+    fault = None
+    try:
+        if jax.process_index() == 0:
+            work()
+    except OSError as error:
+        fault = error
+    if processes.gather(fault is not None).any():
+        raise fault or OSError("the first process failed")
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore buries the system's own words in a long chain of contexts."""
+    known = (os.strerror(number) for number in range(1, 134))
+    return max((words for words in known if words in str(error)), key=len, default=resuming.first_line(error))
+
+
+def _sync(folder: Path) -> None:
+    """A power cut must not undo the rename after the earlier checkpoint has gone."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:  # not every system can sync a folder
+        pass
 
 
 def _flat(trees: Any) -> dict[str, Any]:
@@ -146,26 +171,20 @@ def _flat(trees: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-def _checksum(array: jax.Array) -> int:
-    return int(_sum_of_hashes(jax.device_put(array, array.sharding.with_memory_kind("device"))))
+def _abstract(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
 
 
-@jax.jit
-def _sum_of_hashes(array: jax.Array) -> jax.Array:
-    words = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
-    return noise.mix(words.astype(jnp.uint32)).sum(dtype=jnp.uint32)
+def _layout(array: jax.Array) -> dict[str, Any]:
+    return {"shape": list(array.shape), "dtype": array.dtype.name}
 
 
-def _describe(data: Dataset | None) -> str:
-    if data is None:
-        return "absent"
-    checksum = 0
-    for matrix in (data.features, data.labels):
-        for array in (matrix.indptr, matrix.indices, matrix.data):
-            checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
-    (rows, features), labels = data.features.shape, data.labels.shape[1]
-    return f"{rows} rows, {features} features, {labels} labels (checksum {checksum:08x})"
+def _sums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
+    """Of each array's elements as unsigned words, modulo 2^32: the same however it is split or padded."""
 
+    def own(array: jax.Array) -> int:
+        blocks = (np.asarray(shard.data) for shard in array.addressable_shards if shard.replica_id == 0)
+        return sum(int(block.view(f"u{block.itemsize}").sum(dtype=np.uint32)) for block in blocks)
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__
+    totals = processes.gather(*map(own, arrays.values())).sum(axis=0) % 2**32
+    return dict(zip(arrays, totals.tolist(), strict=True))

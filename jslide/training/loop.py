@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
+import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,30 +18,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jslide.config import Config
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
-from jslide.errors import DivergedError
+from jslide.errors import DataError, DivergedError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model
+from jslide.inference.neighbours import keep_rows
 from jslide.inference.storage import Saved
 from jslide.ops.backend import use_backend
-from jslide.training import validation
+from jslide.training import memory, processes, resuming, retraining, validation
 from jslide.training.checkpoints import Checkpoints
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
+from jslide.training.pauses import Pauses
 from jslide.training.progress import Progress
 from jslide.training.report import Report
 from jslide.training.state import inherit
+from jslide.training.validation import Weights
 
 logger = logging.getLogger("jslide")
 
 _WATCHED_ROWS = 1000  # of the training set, scored after each epoch when nothing else is
 _REFIT_SHARE = 0.02  # holding out more of the rows than this costs accuracy that a second pass wins back
-_LOOK_SECONDS = 0.5  # between looks at the loss, each of which waits for the device
-_AGREE_STEPS = 16  # between the times at which several processes agree whether to pause
+_EPOCH_METRICS = ("p@1", "p@3", "p@5", validation.METRIC)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ class Job:
     earlier: Saved | None = None  # its features and labels are the first of this job's
     out: Path | None = None  # for checkpoints
     resume: bool = False
-    should_stop: Callable[[], bool] = lambda: False  # if so, a checkpoint is saved and KeyboardInterrupt raised
+    should_stop: Callable[[], bool] = lambda: (
+        False
+    )  # then a checkpoint is saved, and KeyboardInterrupt raised
 
 
 def train(job: Job, report: Report | None = None) -> tuple[Model, Progress]:
@@ -64,30 +70,45 @@ def train(job: Job, report: Report | None = None) -> tuple[Model, Progress]:
 
 class _Run:
     def __init__(self, job: Job, report: Report) -> None:
-        self.job, self.report, self.config = job, report, resolve(job.config, job.data)
-        assert self.config.epochs
         began = time.perf_counter()
-        self.engine = Engine(self.config, job.data, job.row_weights)
+        self.job, self.report = job, report
+        if jax.process_count() > 1:
+            settings = {k: v for k, v in job.config.settings().items() if k not in resuming.FREE_KEYS}
+            settings |= {key: getattr(job.config, key) for key in ("devices", "data_on_device")}
+            processes.check_alike(settings | self._sources | {"having a checkpoint": job.resume})
+        config = job.config
+        if job.resume and job.out:
+            config = resuming.resumed_config(config, job.out)
+            resuming.check_sources(job.out, self._sources)
+        self.lessons = retraining.lessons(job.data, job.row_weights, job.earlier, config)
+        self.config = resolve(retraining.like_earlier(config, job.earlier), self.lessons.data)
+        assert self.config.epochs
+        self.engine = Engine(self.config, self.lessons.data, self.lessons.row_weights)
+        self.label_counts, self.training_rows = self.lessons.counts()
         self.progress = Progress(self.config.epochs, self.config.epochs)
-        self.best: dict[str, jax.Array] | None = None
-        self.label_counts = np.bincount(job.data.labels.indices, minlength=job.data.labels.shape[1])
+        self.best: Weights | None = None
         self._split()
-        self.checkpoints = job.out and Checkpoints(
-            job.out, self.config, {"training": job.data, "validation": job.valid}, self.engine.plan.shards
-        )
         self._start()
+        if job.out:
+            memory.check_disk(self.engine.plan, job.out)
+            self.checkpoints = Checkpoints(job.out, self.engine)
         if job.resume:
-            self._resume()
-        # Once, here, so that compiling the scoring is not counted as evaluation.
-        evaluate(self._model(self.engine.state.weights), self.watched)
+            self.progress, self.best = self.checkpoints.restore()
+            epoch, steps = self.progress.epoch + 1, self.progress.steps
+            logger.info(f"Resuming in epoch {epoch}, after {steps:,} of its steps.")
+        # Once, here, so that compiling them is not counted as evaluation.
+        self._check_weights()
+        self._evaluate(self.watched)
         self.progress.seconds["compile"] += time.perf_counter() - began
-        self._saved_at = self._looked_at = time.monotonic()
+        self.pauses = Pauses(self.config.checkpoint_seconds if job.out else 0, job.should_stop)
 
     def finish(self) -> tuple[Model, Progress]:
         progress = self.progress
-        with self.report.training(self.config, self.engine.plan, progress):
+        with self.report.training(self.config, self.engine.plan, progress), ThreadPoolExecutor(1) as pool:
+            real, weights = self.lessons.real()
+            extras = pool.submit(keep_rows, real, self.config.neighbours or 0, weights)
             self._epochs()
-            if not progress.refitting and len(self.all_rows) - len(self.rows) > _REFIT_SHARE * len(self.all_rows):
+            if self.refits and not progress.refitting:
                 epochs = progress.best_epoch
                 logger.info(f"Refitting on all {len(self.all_rows):,} rows, for {epochs} epochs.")
                 progress.epochs, progress.last_epoch, progress.refitting = epochs, epochs, True
@@ -95,26 +116,41 @@ class _Run:
                 self.best = None
                 self._start()
                 self._epochs()
-        weights = self.engine.state.weights
+        final = self.engine.state.weights if self.best is None else None
         self.engine.release()
-        if self.best is not None and progress.best_epoch < progress.epoch:
+        if self.best is not None:
             logger.info(f"Keeping the weights of epoch {progress.best_epoch}, the best in validation.")
-            del weights
-            weights = _moved(self.best, "device")
-        return self._model(weights), progress
+            final = validation.copy_to_devices(self.best)
+        assert final is not None
+        return self._model(final, extras.result()), progress
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, str]:
+        """What tells this run's inputs from any others. Checkpoints hold it, so it is part of their format."""
+        job, start = self.job, "absent"
+        if job.earlier:
+            first = np.ascontiguousarray(job.earlier.weights["bias_0"], "<f4")
+            start = f"a model of {job.earlier.training_rows} rows (checksum {zlib.crc32(first.data):08x})"
+        is_text = job.schema.featurizer is not None
+        return {
+            "training data": resuming.describe_data(job.data, is_text),
+            "validation data": resuming.describe_data(job.valid, is_text),
+            "init_from": start,
+        }
 
     def _split(self) -> None:
-        job, config = self.job, self.config
-        self.rows = self.all_rows = np.arange(job.data.labels.shape[0], dtype=np.int32)
-        self.valid = job.valid
-        if job.valid is None and config.valid_rows:
-            held = validation.hold_out(job.data.labels, config.valid_rows, config.seed)
-            if 4 * len(held) >= min(config.valid_rows, len(self.rows) // 2) > 0:
-                self.valid, self.rows = _subset(job.data, held), np.delete(self.all_rows, held)
+        config, data, real = self.config, self.lessons.data, self.lessons.real()[0]
+        self.rows = self.all_rows = np.arange(data.labels.shape[0], dtype=np.int32)
+        self.valid = self.job.valid
+        if self.valid is None and config.valid_rows:
+            held = validation.hold_out(real.labels, config.valid_rows, config.seed)
+            if 4 * len(held) >= min(config.valid_rows, real.labels.shape[0] // 2) > 0:
+                self.valid, self.rows = _subset(data, held), np.delete(self.all_rows, held)
             else:
-                logger.warning("Too few rows can be held out without losing a label, so there is no validation.")
-        some = np.random.default_rng(config.seed).permutation(self.rows)[:_WATCHED_ROWS]
-        self.watched = self.valid or _subset(job.data, some)
+                logger.warning("Too few rows can be held out without losing a label, so nothing validates.")
+        self.refits = len(self.all_rows) - len(self.rows) > _REFIT_SHARE * len(self.all_rows)
+        some = np.random.default_rng(config.seed).permutation(real.labels.shape[0])[:_WATCHED_ROWS]
+        self.watched = self.valid or _subset(data, some)
 
     def _start(self) -> None:
         self.engine.start()
@@ -122,27 +158,18 @@ class _Run:
             self.engine.state = inherit(self.engine.state, self.job.earlier.weights)
         self.engine.build_tables()
 
-    def _resume(self) -> None:
-        assert self.checkpoints
-        self.progress, has_best = self.checkpoints.read_progress()
-        trees = {**self._trees(), "best": self.engine.state.weights if has_best else None}
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), trees)
-        del trees
-        self.engine.release()
-        trees = self.checkpoints.read_arrays(shapes)
-        self.engine.state, self.engine.tables = trees["state"], trees["tables"]
-        self.best = _moved(trees["best"], "pinned_host")
-        logger.info(f"Resuming in epoch {self.progress.epoch + 1}, after {self.progress.steps} of its steps.")
-
     def _epochs(self) -> None:
-        progress = self.progress
+        progress, is_due = self.progress, self.pauses.is_due
         rows = self.all_rows if progress.refitting else self.rows
         while progress.epoch < progress.last_epoch:
-            steps = self.engine.run_epoch(rows, progress.epoch, self._rates(), progress.steps, progress.rows)
             with self._clock("train"):
-                for size in steps:
-                    progress.steps, progress.rows = progress.steps + 1, progress.rows + size
-                    self._between_steps(len(rows))
+                first_step = int(self.engine.state.step) - progress.steps
+                rates = self._rates()
+                for size in self.engine.run_epoch(rows, progress.epoch, rates, progress.steps, progress.rows):
+                    progress.rows += size
+                    if is_due():
+                        progress.steps = int(self.engine.state.step) - first_step
+                        self._pause(len(rows))
                 loss = self._loss() / len(rows)
             self._end_epoch(loss)
             self.report.advance(progress, len(rows))
@@ -155,58 +182,55 @@ class _Run:
         start, end = (rate * (1 - epoch / progress.epochs) for epoch in (progress.epoch, progress.epoch + 1))
         return start, 0.0 if progress.epoch + 1 == progress.last_epoch else end
 
-    def _between_steps(self, epoch_rows: int) -> None:
-        now, period = time.monotonic(), self.config.checkpoint_seconds
-        wishes = [self.job.should_stop(), 0 < period <= now - self._saved_at, now - self._looked_at > _LOOK_SECONDS]
-        if jax.process_count() > 1:
-            if self.progress.steps % _AGREE_STEPS != 1:
-                return
-            wishes = multihost_utils.process_allgather(np.array(wishes)).any(axis=0).tolist()
-        if not any(wishes):
-            return
-        stop, save, _ = wishes
+    def _pause(self, epoch_rows: int) -> None:
         self._loss()
+        save, stop = self.pauses.decide()
         self.report.advance(self.progress, epoch_rows)
-        if self.checkpoints and (stop or save):
-            self._save(must=stop)
+        if save and self.job.out:
+            self._save(stop)
         if stop:
             raise KeyboardInterrupt
-        self._looked_at = time.monotonic()
+        self.pauses.restart(save)
 
-    def _save(self, must: bool) -> None:
-        assert self.checkpoints
+    def _save(self, stopping: bool) -> None:
         self._check_weights()
-        now = time.perf_counter()
-        self.progress.seconds["train"] += now - self._clock_started
+        self.progress.seconds["train"] += time.perf_counter() - self._clock_started
+        unset = resuming.unset_keys(self.job.config)
+        if self.job.resume and self.job.out:  # this command may have spelt out what the first left unset
+            unset = resuming.read_facts(self.job.out)["unset"]
+        facts = {"settings": self.config.settings(), "unset": unset, "sources": self._sources}
+        if stopping:
+            logger.info("Saving a checkpoint before stopping. Another Ctrl-C stops at once.")
         try:
-            self.checkpoints.save(self.progress, self._trees())
-            if must:
-                logger.info("Saved a checkpoint. Run the same command with --resume to go on.")
+            self.checkpoints.save(facts, self.progress, self.best)
         except OSError as error:
-            if must or jax.process_count() > 1:
-                raise
+            if stopping or jax.process_count() > 1:
+                raise OSError(
+                    f"{error}. Any earlier checkpoint is kept: make room, and add --resume."
+                ) from None
             logger.warning(f"{error}. Training goes on, and any earlier checkpoint is kept.")
-        self._saved_at, self._clock_started = time.monotonic(), time.perf_counter()
+        if stopping:
+            logger.info(f"To go on, run the same command with --resume --out {self.job.out}")
+        self._clock_started = time.perf_counter()
 
     def _end_epoch(self, loss: float) -> None:
-        progress, config, state = self.progress, self.config, self.engine.state
-        progress.epoch, progress.steps = progress.epoch + 1, 0
-        validating = self.valid is not None and not progress.refitting
-        if progress.epoch == progress.last_epoch:
-            self._check_weights()
+        progress, validating = self.progress, self.valid is not None and not self.progress.refitting
         with self._clock("eval"):
-            model = self._model(state.weights)
-            metrics = {"valid" if validating else "train": evaluate(model, self.watched)}
-            if config.test_each_epoch and self.job.test:
-                metrics["test"] = evaluate(model, self.job.test)
+            if validating or progress.epoch + 1 == progress.last_epoch:  # these weights may be kept
+                self._check_weights()
+            metrics = {"valid" if validating else "train": self._evaluate(self.watched)}
+            if self.config.test_each_epoch and self.job.test:
+                metrics["test"] = self._evaluate(self.job.test)
+            progress.epoch, progress.steps = progress.epoch + 1, 0
             if validating:
                 self._judge(metrics["valid"][validation.METRIC])
         line = {"epoch": progress.epoch, "refit": progress.refitting, "loss": loss}
-        line |= {f"{part}_{key}": scores[key] for part, scores in metrics.items() for key in ("p@1", "p@3", "p@5", "ndcg@5")}
+        line |= {f"{part}_{key}": scores[key] for part, scores in metrics.items() for key in _EPOCH_METRICS}
         if self.engine.plan.dense_updates:
-            low, high = np.asarray(state.trimmed).tolist()
+            low, high = np.asarray(self.engine.state.trimmed).tolist()
             line["trimmed_negatives"] = low + (high << 32)
-        progress.history.append(line | {f"{part}_seconds": round(s, 3) for part, s in progress.seconds.items()})
+        line |= {f"{part}_seconds": round(seconds, 3) for part, seconds in progress.seconds.items()}
+        progress.history.append(line)
         self.report.epoch(progress)
 
     def _judge(self, score: float) -> None:
@@ -219,8 +243,18 @@ class _Run:
             logger.info(f"Validation has stopped improving, so epoch {progress.last_epoch} is the last.")
         if validation.is_best(progress.scores, self.watched.labels.shape[0]):
             progress.best_epoch, self.best = progress.epoch, None
-            if progress.epoch < progress.last_epoch:
-                self.best = _moved(self.engine.state.weights, "pinned_host")
+            if progress.epoch < progress.last_epoch and not self.refits:
+                self.best = validation.copy_to_host(self.engine.state.weights)
+
+    def _evaluate(self, data: Dataset) -> dict[str, Any]:
+        """Of the network alone: a kept row would vote for itself."""
+        try:
+            return evaluate(self._model(self.engine.state.weights), data)
+        except DataError:
+            self._check_weights()
+            if data is self.job.valid or data is self.job.test:
+                raise
+            raise self._diverged("the scores are") from None
 
     def _loss(self) -> float:
         if not math.isfinite(loss := float(self.engine.state.loss)):
@@ -228,23 +262,20 @@ class _Run:
         return loss
 
     def _check_weights(self) -> None:
-        """The last update before a save is in no loss yet."""
+        """The last update is in no loss yet."""
         if not _all_finite(self.engine.state.weights):
             raise self._diverged("some weights are")
 
     def _diverged(self, what: str) -> DivergedError:
         return DivergedError(
-            f"{what} not finite in epoch {self.progress.epoch + 1}, so training has stopped and these weights are "
-            "not saved. Lower learning_rate, or scale the features down."
+            f"{what} not finite in epoch {self.progress.epoch + 1}, so training has stopped and these "
+            "weights are not saved. Lower learning_rate, or scale the features down."
         )
 
-    def _model(self, weights: dict[str, jax.Array]) -> Model:
+    def _model(self, weights: Weights, extras: dict[str, Any] | None = None) -> Model:
         settings = dataclasses.replace(self.config, devices=None).settings()
-        architecture = self.engine.plan.architecture
-        return Model(architecture, weights, self.job.schema, self.label_counts, len(self.all_rows), settings)
-
-    def _trees(self) -> dict[str, Any]:
-        return {"state": self.engine.state, "tables": self.engine.tables, "best": self.best}
+        architecture, schema = self.engine.plan.architecture, self.job.schema
+        return Model(architecture, weights, schema, self.label_counts, self.training_rows, settings, extras)
 
     @contextlib.contextmanager
     def _clock(self, part: str) -> Iterator[None]:
@@ -254,14 +285,8 @@ class _Run:
 
 
 @jax.jit
-def _all_finite(weights: dict[str, jax.Array]) -> jax.Array:
+def _all_finite(weights: Weights) -> jax.Array:
     return jnp.stack([jnp.isfinite(weight).all() for weight in weights.values()]).all()
-
-
-def _moved(weights: Any, memory_kind: str) -> Any:
-    """A copy, which outlives the donation of `weights`."""
-    copy = lambda x: jax.device_put(x, x.sharding.with_memory_kind(memory_kind), may_alias=False)  # noqa: E731
-    return jax.block_until_ready(jax.tree.map(copy, weights))
 
 
 def _subset(data: Dataset, rows: np.ndarray) -> Dataset:

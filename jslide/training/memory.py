@@ -4,41 +4,80 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
+import logging
 import math
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jslide.config import Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 from jslide.lsh.per_row import PerRowSampler
 from jslide.lsh.shared import SharedSampler
-from jslide.training.plan import Plan
+from jslide.training import processes
+from jslide.training.plan import Plan, make_plan
+
+logger = logging.getLogger("jslide")
 
 _SMALL_SHARE = 0.1  # of a card: below it, asking the driver what others use is not worth the wait
+_FEW_IDS = 100_000  # so many cost little, even if unused
+_CONTAINER_FILES = (  # the limit, and where the use stands, in each version of cgroups
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
+    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
+)
 
 
 def check(plan: Plan, data: Dataset, config: Config) -> bool:
     """Whether the data should live on the device. Raises if the run would not fit."""
-    needed, data_bytes = needed_bytes(plan), 8 * (data.features.nnz + data.labels.nnz)
-    free = free_bytes(plan, needed + data_bytes)
-    resident = config.data_on_device
-    if resident is None:  # processes must agree, and their free memory may differ
-        resident = jax.process_count() == 1 and 2 * data_bytes < free - needed
+    needed, data_bytes = _run_bytes(plan, config), 8 * (data.features.nnz + data.labels.nnz)
+    free = int(processes.gather(free_bytes(plan, needed + data_bytes)).min())
+    resident = 2 * data_bytes < free - needed if config.data_on_device is None else config.data_on_device
     if needed + resident * data_bytes > free:
-        raise ConfigError(_message(plan, data, needed + resident * data_bytes, free))
+        shape = plan.architecture
+        raise ConfigError(
+            f"training {shape.labels:,} labels and {shape.features:,} features at width {shape.hidden[-1]} "
+            f"needs about {_size(needed + resident * data_bytes)} a device, and {_size(free)} is free. "
+            f"{''.join(hint + ' ' for hint in _stray_ids(data))}{_remedy(plan, data, config, free)}"
+        )
+    if _validates(config) and not _shares_host_memory():
+        best = weight_bytes(plan) * plan.shards // jax.process_count()
+        if best > (free := int(processes.gather(host_free_bytes()).min())):
+            raise ConfigError(
+                f"validation keeps the best weights on the host, which takes {_size(best)}, and "
+                f"{_size(free)} is free there. Train without it: --set valid_rows=0, and no --valid."
+            )
+    if not data.declared:
+        for hint in _stray_ids(data):
+            logger.warning(hint)
     return resident
+
+
+def check_disk(plan: Plan, out: Path) -> None:
+    """Before training, since a model that cannot be saved is all lost."""
+    shapes = plan.architecture.shapes().items()
+    needed = sum(math.prod(shape) * jnp.dtype(plan.dtype_of(name)).itemsize for name, shape in shapes)
+    usage = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if path.exists()))
+    # A mounted object store may report no size at all.
+    if needed > (free := int(processes.gather(usage.free if usage.total else 1 << 62).min())):
+        raise ConfigError(
+            f"the model will take {_size(needed)}, and the disk of {out} has {_size(free)} free. "
+            "Make room, or choose another --out."
+        )
 
 
 def weight_bytes(plan: Plan) -> int:
     """On one device."""
     shapes = plan.shard_shapes().items()
-    return sum(math.prod(shape) * (2 if plan.dtype_of(name) == "bfloat16" else 4) for name, shape in shapes)
+    return sum(math.prod(shape) * jnp.dtype(plan.dtype_of(name)).itemsize for name, shape in shapes)
 
 
 def needed_bytes(plan: Plan) -> int:
@@ -46,7 +85,9 @@ def needed_bytes(plan: Plan) -> int:
     adam, sampler, hidden = plan.optimizer, plan.sampler, plan.architecture.hidden
     cells = sum(math.prod(shape) for shape in plan.shard_shapes().values())
     rows = sum(shape[0] for shape in plan.shard_shapes().values())
-    words = cells * (bool(adam.b1) + plan.dense_updates) + (cells if adam.second_moment == "element" else rows)
+    words = cells * (bool(adam.b1) + plan.dense_updates) + (
+        cells if adam.second_moment == "element" else rows
+    )
     copies = 2 if plan.backend == "pallas" else 6  # XLA gathers and rewrites each moment's rows
     words += copies * plan.feature_capacity * hidden[0]
     slots = sampler.labels
@@ -77,9 +118,10 @@ def host_free_bytes() -> int:
     with contextlib.suppress(OSError):
         if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
             free = int(found[1]) * 1024
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
+    for limit, usage, field in _CONTAINER_FILES:
         with contextlib.suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()))
+            used = re.search(rf"(?m)^{field} (\d+)", Path(usage).read_text())  # not files, which give way
+            free = min(free, int(Path(limit).read_text()) - (int(used[1]) if used else 0))
     return free
 
 
@@ -95,34 +137,63 @@ def _card_free_bytes() -> int:
         return 1 << 62
 
 
-def _message(plan: Plan, data: Dataset, needed: int, free: int) -> str:
-    shape = plan.architecture
-    message = (
-        f"training {shape.labels:,} labels and {shape.features:,} features at width {shape.hidden[-1]} needs about "
-        f"{needed / 1e9:,.1f} GB a device, and {free / 1e9:,.1f} GB is free."
-    )
-    sides = (("label", data.labels, data.largest_label_line), ("feature", data.features, data.largest_feature_line))
-    for noun, matrix, line in sides:
-        if matrix.shape[1] > 100 * matrix.nnz:
+def _shares_host_memory() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _validates(config: Config) -> bool:
+    return bool(config.valid or config.valid_rows)
+
+
+def _run_bytes(plan: Plan, config: Config) -> int:
+    """On a CPU, the best weights and the label counts take the same memory as the rest."""
+    if not _shares_host_memory():
+        return needed_bytes(plan)
+    counts = 8 * plan.architecture.labels // plan.shards
+    return needed_bytes(plan) + _validates(config) * weight_bytes(plan) + counts
+
+
+def _stray_ids(data: Dataset) -> Iterator[str]:
+    for noun, matrix, line in (
+        ("label", data.labels, data.largest_label_line),
+        ("feature", data.features, data.largest_feature_line),
+    ):
+        if matrix.shape[1] > max(100 * matrix.nnz, _FEW_IDS):
             largest = int(matrix.indices.max(initial=0))
             place = f"line {line}" if line else "the data"
             cause = "the header" if largest + 1 < matrix.shape[1] else f"the {noun} id {largest} in {place}"
-            message += f" Nearly all of the {noun}s never occur: check {cause}, or number them from 0."
-    for settings, smaller in _smaller_plans(plan):
-        if needed_bytes(smaller) <= free:
-            return f"{message} It would fit with {' '.join('--set ' + setting for setting in settings)}."
-    return f"{message} It would take about {math.ceil(plan.shards * needed / max(free, 1))} devices (--set devices=N)."
+            yield f"Nearly all of the {noun}s never occur: check {cause}, or number them from 0."
 
 
-def _smaller_plans(plan: Plan) -> Iterator[tuple[list[str], Plan]]:
-    """Each adds a saving to those before it, the least harmful first."""
-    settings = ["data_on_device=false"]
-    yield settings, plan
-    plan = dataclasses.replace(plan, optimizer=dataclasses.replace(plan.optimizer, b1=0.0, second_moment="row"))
-    yield (settings := ["b1=0", "second_moment=row"]), plan
-    plan = dataclasses.replace(plan, weights_dtype="bfloat16")
-    yield (settings := [*settings, "weights_dtype=bfloat16"]), plan
-    while max(hidden := plan.architecture.hidden) > 32:
-        hidden = tuple(min(width, max(hidden) // 2) for width in hidden)
-        plan = dataclasses.replace(plan, architecture=dataclasses.replace(plan.architecture, hidden=hidden))
-        yield [*settings, f"hidden={list(hidden)}".replace(" ", "")], plan
+def _remedy(plan: Plan, data: Dataset, config: Config, free: int) -> str:
+    savings: dict[str, Any] = {}
+    for saving in _savings(plan, config):
+        savings |= {key: value for key, value in saving.items() if value != getattr(config, key)}
+        smaller = dataclasses.replace(config, **savings)
+        if savings and _run_bytes(make_plan(smaller, data), smaller) <= free:
+            words = (key + "=" + re.sub('[ "]', "", json.dumps(value)) for key, value in savings.items())
+            return f"It would fit with --set {' '.join(words)}"
+    devices = max(plan.shards + 1, math.ceil(plan.shards * _run_bytes(plan, config) / max(free, 1)))
+    return f"It would take about {devices:,} such devices (--set devices=N)."
+
+
+def _savings(plan: Plan, config: Config) -> Iterator[dict[str, Any]]:
+    """Each adds to those before it, the least harmful first."""
+    if config.data_on_device:
+        yield {"data_on_device": False}
+    batch_size = plan.batch_size
+    # Where the scores of a batch, not the weights, take most of the room.
+    while batch_size > 32 and needed_bytes(dataclasses.replace(plan, batch_size=batch_size)) > 1.5 * (
+        needed_bytes(dataclasses.replace(plan, batch_size=0))
+    ):
+        yield {"batch_size": (batch_size := batch_size // 2)}
+    yield {"second_moment": "row"}
+    yield {"b1": 0}
+    yield {"weights_dtype": "bfloat16"}
+    hidden = plan.architecture.hidden
+    while max(hidden) > 32 and not config.init_from:
+        yield {"hidden": (hidden := tuple(min(width, max(hidden) // 2) for width in hidden))}
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"

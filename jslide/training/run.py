@@ -17,20 +17,21 @@ import jax
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from jslide.config import KEYS
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, load
 from jslide.training import folder
-from jslide.training.checkpoints import differences
-from jslide.training.defaults import resolve
 from jslide.training.loop import Job, train
 from jslide.training.progress import Progress
 from jslide.training.report import Report
+from jslide.training.resuming import inherit_settings
 
 logger = logging.getLogger("jslide")
 
 _SCORED_ROWS = 10_000  # of the training set, when there is nothing else to score
+_ECHO_SECONDS = 0.5  # a wrapper such as `timeout` passes on a signal that the process has had already
 
 
 def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
@@ -55,16 +56,22 @@ def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
     if "trimmed_negatives" in last:
         result["trimmed_negatives"] = last["trimmed_negatives"]
     seconds = {**progress.seconds, "test": scored - began, "save": time.perf_counter() - scored}
-    return result | {"epochs": last["epoch"]} | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()}
+    return (
+        result | {"epochs": last["epoch"]} | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()}
+    )
 
 
 def rescore(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
     """For resuming a run that had finished."""
     assert job.out
     model = load(job.out)
-    changes = differences(model.settings, resolve(job.config, job.data).settings())
+    _, changes = inherit_settings(job.config, model.settings, unset=KEYS)
     counts = np.bincount(job.data.labels.indices, minlength=job.data.labels.shape[1])
-    if not np.array_equal(counts, model.label_counts):
+    if job.earlier:  # rehearsed rows were counted too
+        is_same = counts.shape == model.label_counts.shape and bool((counts <= model.label_counts).all())
+    else:
+        is_same = np.array_equal(counts, model.label_counts)
+    if not is_same:
         changes.insert(0, "other training data")
     if changes:
         raise ConfigError(
@@ -82,11 +89,18 @@ def _score(model: Model, job: Job, exclude: csr_matrix | None, progress: Progres
         return {**evaluate(model, job.valid), "scored": "validation"}
     if progress and progress.best_epoch:
         line = progress.history[progress.best_epoch - 1]
-        scores = {key.removeprefix("valid_"): value for key, value in line.items() if key.startswith("valid_")}
+        scores = {
+            key.removeprefix("valid_"): value for key, value in line.items() if key.startswith("valid_")
+        }
         return {**scores, "scored": "validation rows held out of the training file"}
     rows = np.random.default_rng(0).permutation(job.data.labels.shape[0])[:_SCORED_ROWS]
-    logger.warning("With no --test, the scores are of training rows. They overstate the accuracy on new ones.")
-    return {**evaluate(model, Dataset(job.data.features[rows], job.data.labels[rows])), "scored": "training rows"}
+    logger.warning(
+        "With no --test, the scores are of training rows. They overstate the accuracy on new ones."
+    )
+    return {
+        **evaluate(model, Dataset(job.data.features[rows], job.data.labels[rows])),
+        "scored": "training rows",
+    }
 
 
 def _draw(progress: Progress, path: Path) -> None:
@@ -101,17 +115,21 @@ def _draw(progress: Progress, path: Path) -> None:
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[Callable[[], bool]]:
     """The first Ctrl-C or SIGTERM asks for a checkpoint and a stop. A second Ctrl-C stops at once."""
-    asked = threading.Event()
+    asked: dict[int, float] = {}  # when each signal first came
 
     def ask(number: int, _: Any) -> None:
-        if asked.is_set() and number == signal.SIGINT:
+        now = time.monotonic()
+        if now - asked.setdefault(number, now) > _ECHO_SECONDS and number == signal.SIGINT:
             raise KeyboardInterrupt
-        asked.set()
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = [signal.signal(number, ask) for number in numbers]
     try:
-        yield asked.is_set
+        yield lambda: bool(asked)
+    except KeyboardInterrupt:
+        if signal.SIGTERM in asked:
+            raise SystemExit(128 + signal.SIGTERM) from None
+        raise
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from scipy.sparse import csr_matrix
 
 METRIC = "ndcg@5"  # steadier than P@1 on a few rows
+
+Weights = dict[str, jax.Array]
 
 
 def hold_out(labels: csr_matrix, wanted: int, seed: int) -> np.ndarray:
@@ -37,3 +40,17 @@ def is_best(scores: Sequence[float], rows: int) -> bool:
 
 def has_stalled(scores: Sequence[float], patience: int) -> bool:
     return 0 < patience <= len(scores) - 1 - int(np.argmax(scores))
+
+
+def copy_to_host(weights: Weights) -> Weights:
+    """A copy that outlives the donation of `weights`. Each process holds the rows of its own devices."""
+    return _copy(weights, "pinned_host")
+
+
+def copy_to_devices(weights: Weights) -> Weights:
+    return _copy(weights, "device")
+
+
+def _copy(weights: Weights, memory_kind: str) -> Weights:
+    places = {name: weight.sharding.with_memory_kind(memory_kind) for name, weight in weights.items()}
+    return jax.block_until_ready(jax.device_put(weights, places, may_alias=False))

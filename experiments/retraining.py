@@ -1,0 +1,101 @@
+"""What a model keeps and learns under --init-from.
+
+python experiments/retraining.py DATA_DIR [--seeds 3] [--set key=value ...]
+
+Random labels are called new until their rows make a fifth of the training file. A first model is trained on
+the other rows, and then retrained on that fifth. "Old" test rows have no new label, and "new" ones have one.
+Every model is scored as a network alone, with no neighbours' vote, so that the lines differ only in training.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from jslide.config import Config
+from jslide.data.dataset import Dataset
+from jslide.data.matrices import with_width
+from jslide.data.schema import Schema
+from jslide.data.xmc import read_xmc
+from jslide.inference.metrics import evaluate
+from jslide.inference.model import Model
+from jslide.inference.neighbours import keep_rows
+from jslide.inference.storage import Saved
+from jslide.settings import parse_assignments
+from jslide.training.loop import Job, train
+
+NEW_SHARE = 0.2
+
+
+def part(data: Dataset, rows: np.ndarray) -> Dataset:
+    return Dataset(data.features[rows], data.labels[rows])
+
+
+def renumbered(data: Dataset, test: Dataset, seed: int) -> tuple[Dataset, Dataset, int]:
+    """Both sets with the new labels last, and the number of old labels."""
+    order = np.random.default_rng(seed).permutation(data.labels.shape[1])
+    data, test = (Dataset(d.features, d.labels[:, order].sorted_indices()) for d in (data, test))
+    last_labels = data.labels.indices[data.labels.indptr[1:] - 1]
+    return data, test, int(np.quantile(last_labels, 1 - NEW_SHARE))
+
+
+def has_new(data: Dataset, old_labels: int) -> np.ndarray:
+    return np.diff(data.labels[:, old_labels:].indptr) > 0
+
+
+def fit(config: Config, data: Dataset, earlier: Saved | None = None) -> Saved:
+    schema = Schema(data.features.shape[1], data.labels.shape[1])
+    model, _ = train(Job(config, data, schema, earlier=earlier))
+    weights = {name: np.asarray(weight) for name, weight in model.weights.items()}
+    return Saved(model.architecture, weights, schema, model.label_counts, model.training_rows, {}, {})
+
+
+def scores(saved: Saved, test: Dataset, old_labels: int) -> dict[str, float]:
+    model, is_new = Model(*saved), has_new(test, old_labels)
+    old, new = part(test, ~is_new), part(test, is_new)
+    new_only = new.labels.multiply(np.arange(new.labels.shape[1]) >= old_labels).tocsr()
+    new_only.eliminate_zeros()
+    return {
+        "old rows p@1": evaluate(model, old)["p@1"],
+        "new rows p@1": evaluate(model, new)["p@1"],
+        "new labels recall@5": evaluate(model, Dataset(new.features, new_only))["recall@5"],
+    }
+
+
+def models(config: Config, data: Dataset, old_labels: int) -> Iterator[tuple[str, Saved]]:
+    is_new = has_new(data, old_labels)
+    old, new = part(data, ~is_new), part(data, is_new)
+    old = Dataset(old.features, with_width(old.labels, old_labels))
+    yield "first model", (first := fit(config, old))
+    yield "rehearse=false", fit(dataclasses.replace(config, rehearse=False), new, first)
+    yield "made-up rows", fit(config, new, first)
+    yield "kept rows", fit(config, new, first._replace(extras=keep_rows(old, 1, None)))
+    yield "from scratch on all rows", fit(config, data)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path, metavar="DATA_DIR", help="holds train.txt and test.txt, or .xz")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    files = [read_xmc(next(arguments.data.glob(f"{name}.txt*"))) for name in ("train", "test")]
+    results = defaultdict(list)
+    for seed in range(arguments.seeds):
+        config = Config.from_settings(parse_assignments(arguments.set) | {"seed": seed, "neighbours": 0})
+        data, test, old_labels = renumbered(*files, seed)
+        for name, model in models(config, data, old_labels):
+            results[name].append(scores(model, test, old_labels))
+    for name, runs in results.items():
+        means = {key: round(float(np.mean([run[key] for run in runs])), 1) for key in runs[0]}
+        print(json.dumps({"data": arguments.data.name, "model": name, "seeds": len(runs)} | means))
+
+
+if __name__ == "__main__":
+    main()
