@@ -99,9 +99,8 @@ class Config(ReadOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.metadata and not (value is None and field.default is None):
-                object.__setattr__(self, field.name, _checked(field.name, value, **field.metadata))
+            if field.metadata:
+                object.__setattr__(self, field.name, check_value(field.name, getattr(self, field.name)))
         if self.sampler == "per_row" and self.tables == 0:
             raise ConfigError("the per_row sampler needs tables. Set tables above 0, or sampler to shared.")
         if self.overlapping_digits and self.hash not in ("wta", "densified_wta"):
@@ -118,9 +117,12 @@ class Config(ReadOptions):
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
 
-KEYS = tuple(field.name for field in dataclasses.fields(Config))
+_FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+KEYS = tuple(_FIELDS)
 # Keys whose value is text even when it looks like a number or a list.
-TEXT_KEYS = frozenset(field.name for field in dataclasses.fields(Config) if field.type in ("str", "str | None"))
+TEXT_KEYS = frozenset(
+    field.name for field in dataclasses.fields(Config) if field.type in ("str", "str | None")
+)
 PATH_KEYS = ("train", "test", "valid", "filter", "init_from", "out")
 # Keys that mean nothing to a run on arrays in memory.
 FILE_KEYS = frozenset(
@@ -133,6 +135,15 @@ def check_key(key: str, valid: Sequence[str] = KEYS) -> None:
     if key not in valid:
         nearest = difflib.get_close_matches(str(key).lower(), valid, n=1, cutoff=0)[0]
         raise ConfigError(f"unknown config key {key!r}. The nearest valid one is {nearest!r}.")
+
+
+def check_value(key: str, value: Any) -> Any:
+    """`value` as `Config` holds it. It is checked alone, not against other keys."""
+    check_key(key)
+    field = _FIELDS[key]
+    if not field.metadata:
+        return getattr(ReadOptions(**{key: value}), key)
+    return None if value is None and field.default is None else _checked(key, value, **field.metadata)
 
 
 def _checked(key: str, value: Any, kind: Any, least: float, most: float) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,6 +43,10 @@ def check_declared(size: int, trained: int, noun: str, schema: Schema, name: str
 
 
 def fit_ids(data: Dataset, options: ReadOptions, grow: Schema | None) -> tuple[Dataset, Schema]:
+    if grow and grow.label_names is not None and _are_numbers(grow.label_names):
+        labels_by_name, all_names = _by_number(data.labels, grow.label_names)
+        data = replace(data, labels=labels_by_name, declared=False, largest_label_line=None)
+        grow = replace(grow, labels=len(all_names), label_names=all_names)
     sizes = data.features.shape[1], data.labels.shape[1]
     features, labels = (max(sizes[0], grow.features), max(sizes[1], grow.labels)) if grow else sizes
     names = None
@@ -107,6 +112,8 @@ def follow_ids(data: Dataset, schema: Schema, name: str) -> Dataset:
     features = with_width(data.features, schema.features)
     if features.nnz < data.features.nnz:
         warn_unseen_features(schema, name)
+    if schema.label_names is not None and _are_numbers(schema.label_names):
+        return replace(data, features=features, labels=_by_number(data.labels, schema.label_names)[0])
     # Unknown labels close ranks, so that one huge id makes no huge array further on.
     ids, unknown = data.labels.indices, data.labels.indices >= schema.labels
     distinct, rank = np.unique(ids[unknown], return_inverse=True)
@@ -115,6 +122,20 @@ def follow_ids(data: Dataset, schema: Schema, name: str) -> Dataset:
         ids[unknown] = schema.labels + rank
     labels = make_csr(data.labels.data, ids, data.labels.indptr, schema.labels + len(distinct))
     return replace(data, features=features, labels=labels)
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    """As those of a classifier that was fitted on ids with gaps. A file's ids then mean names, not places."""
+    return all(name.removeprefix("-").isdecimal() for name in names)
+
+
+def _by_number(labels: csr_matrix, names: Sequence[str]) -> tuple[csr_matrix, list[str]]:
+    """`labels` in the places of their names, and `names` with the new ones after them."""
+    distinct, ranks = np.unique(labels.indices, return_inverse=True)
+    written = pa.array(distinct).cast(pa.large_string())
+    ids = positions_in(written, names)
+    compact = make_csr(labels.data, ranks, labels.indptr, len(distinct))
+    return _append_unknown(compact, ids, len(names)), [*names, *written.filter(ids < 0).to_pylist()]
 
 
 def warn_unseen_features(schema: Schema, name: str) -> None:

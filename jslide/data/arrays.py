@@ -23,7 +23,8 @@ def as_features(X: Any) -> sparse.csr_matrix:
             "Reshape your data: for a single row, use X.reshape(1, -1)."
         )
     if source.dtype.kind not in "biuf":
-        raise DataError(f"features must be real numbers; got {source.dtype}. Convert them first.")
+        known = "Complex data not supported: " * (source.dtype.kind == "c")  # scikit-learn's words
+        raise DataError(f"{known}features must be real numbers; got {source.dtype}. Convert them first.")
     check_size(max(source.shape))
     with np.errstate(over="ignore"):  # what overflows is refused below, with its row
         # Values become floats before repeats are added up, which would wrap a small integer type.

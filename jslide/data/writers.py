@@ -29,7 +29,8 @@ def _percent_encoded(text: str) -> str:
     return _BREAKS_A_PAIR.sub(lambda found: quote(found[0]), text)
 
 
-def _csv_cell(text: str) -> str:
+def csv_cell(text: str) -> str:
+    """Quoted, and never run as a formula."""
     guard = "'" if _MAY_RUN_AS_FORMULA.match(text) else ""
     return '"' + guard + text.replace('"', '""') + '"'
 
@@ -43,7 +44,7 @@ def _json_string(text: str) -> str:
 
 _ESCAPES: dict[str, Callable[[str], str]] = {
     "pairs": _percent_encoded,
-    "csv": _csv_cell,
+    "csv": csv_cell,
     "jsonl": _json_string,
 }
 
