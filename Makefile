@@ -10,7 +10,8 @@ DEMO := data/synthetic
 
 demo: $(VENV)/installed-$(EXTRA)
 	$(BIN)/python -m jslide.data.synthetic $(DEMO)
-	$(BIN)/python -m jslide.train --train $(DEMO)/train.txt --test $(DEMO)/test.txt --out runs/demo --overwrite
+	$(BIN)/python -m jslide.train --train $(DEMO)/train.txt --test $(DEMO)/test.txt --out runs/demo --overwrite \
+		--set hidden=128 epochs=5 batch_size=256 active_labels=2048
 	$(BIN)/python -m jslide.predict runs/demo $(DEMO)/test.txt | head || test $$? = 141
 
 test: $(VENV)/installed-dev

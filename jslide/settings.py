@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from jslide import gslide
-from jslide.config import TEXT_KEYS, Config, check_key
+from jslide.config import PATH_KEYS, TEXT_KEYS, Config, check_key, check_value
 from jslide.errors import ConfigError
 
 _MAX_BYTES = 1 << 20
 _UNSET = ("auto", "none", "null")  # for a key whose default is derived
+_NAMING_KEYS = (*PATH_KEYS, "label_column", "id_column")
 
 
 def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -39,17 +41,28 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         for key, value in settings.items():
             if isinstance(value, dict):
                 raise ConfigError(f"a config has no sections. Remove [{key}], and keep the keys under it.")
-            check_key(key)
+            check_value(key, value)
+            if key in PATH_KEYS and isinstance(value, str) and re.search("[\b\f\n\r\t]", value):
+                raise ConfigError(f"{key} reads as {value!r}. Double a path's backslashes, or use /.")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the config as UTF-8.") from None
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
-        raise ConfigError(
-            f"{path}: {error}. Text needs straight quotes, and a path with backslashes needs them doubled."
-        ) from None
-    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}. {_remedy(error)}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: its brackets are nested too deeply. Is it a config?") from None
+    except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
     return settings
+
+
+def opening_comment(path: str) -> str:
+    """The # lines that a config starts with, which may say where its data comes from."""
+    if not os.path.isfile(path):  # a pipe has been read already
+        return ""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        lines = itertools.takewhile(lambda line: line.startswith("#"), file)
+        return "\n".join(" " + line[1:].rstrip() for line in lines)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -67,16 +80,20 @@ def split_assignment(assignment: str) -> tuple[str, str]:
 
 def parse_value(key: str, text: str) -> Any:
     word = text.strip().lower()
+    # For a path or a column, these words could be its name.
+    if word in _UNSET and getattr(Config, key) is None and key not in _NAMING_KEYS:
+        return None
     if key in TEXT_KEYS:
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
         return text[1:-1] if quoted else text
     if key == "text_columns" and not text.lstrip().startswith(('["', "['")):
         return [name.strip() for name in text.strip().strip("[]").split(",") if name.strip()]
-    if word in _UNSET and getattr(Config, key) is None:
-        return None
+    if key == "hidden" and re.fullmatch(r"\d[\d, ]*", word):
+        text = f"[{text}]"
     try:
-        return tomllib.loads(f"value = {word if word in ('true', 'false') else text}")["value"]
-    except tomllib.TOMLDecodeError:
+        (value,) = tomllib.loads(f"value = {word if word in ('true', 'false') else text}").values()
+        return value
+    except (ValueError, RecursionError):
         try:
             return float(text)  # such as .5, which TOML refuses
         except ValueError:
@@ -85,8 +102,20 @@ def parse_value(key: str, text: str) -> Any:
 
 def as_toml(settings: Mapping[str, Any]) -> str:
     """Text that `read_settings_file` takes back. Keys set to None are left out."""
-    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items() if value is not None)
+    lines = (
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
+        for key, value in settings.items()
+        if value is not None
+    )
     return "".join(lines).replace("\x7f", "\\u007f")
+
+
+def _remedy(error: Exception) -> str:
+    if "escape" in str(error).lower() or "hex value" in str(error):
+        return "Double a path's backslashes, or use /."
+    if isinstance(error, json.JSONDecodeError):
+        return 'JSON needs "straight quotes" round keys and text, and no comma after the last item.'
+    return 'Write each key once, as key = value, with "straight quotes" round text and a point in decimals.'
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

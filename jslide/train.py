@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import dataclasses
 import importlib
-import importlib.util
 import json
 import logging
 import os
@@ -17,48 +16,46 @@ from typing import Any
 
 from jslide.command import prepare_jax, run_command, warn_if_gpu_unused
 from jslide.config import Config
-from jslide.data.sources import check_readable, read_exclusions, read_labelled, read_training
-from jslide.data.streams import check_file
+from jslide.data.schema import Schema
+from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
 from jslide.inference.storage import Saved, has_model, read_model
-from jslide.settings import parse_assignments, read_settings_file
+from jslide.settings import read_settings_file
+from jslide.train_command import check_inputs, given_settings, make_parser
 from jslide.training import folder
+from jslide.training.resuming import resumed_config
 
 logger = logging.getLogger("jslide")
 
-_PATH_FLAGS = {
-    "train": "labelled rows to train on",
-    "test": "labelled rows to score the finished model on; they never pick weights",
-    "valid": "labelled rows for early stopping, in place of a split of the training rows",
-    "filter": "'row label' pairs that must not be predicted for the test rows",
-    "init_from": "a model to start from; its words and labels are matched by name",
-    "out": "the folder for the model and the run's records (default: a new one under runs/)",
-}
 _SLOW_TO_READ_BYTES = 16 << 20
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m jslide.train", description="Train a model, and score it.")
+def _arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = make_parser(
+        "train",
+        "Train a model, save it, and print its metrics as a JSON line.",
+        "the folder for the model and the run's records (default: a new one under runs/)",
+    )
     add = parser.add_argument
-    add("--config", metavar="FILE", help="settings as TOML or JSON, or a G-SLIDE config; flags override it")
-    for key, text in _PATH_FLAGS.items():
-        add(f"--{key.replace('_', '-')}", metavar="DIR" if key in ("out", "init_from") else "FILE", help=text)
-    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any config key")
     add("--overwrite", action="store_true", help="replace a model or an unfinished run in --out")
     add("--resume", action="store_true", help="go on from the checkpoint in --out, if it has one")
     add("--coordinator", metavar="HOST:PORT", help="train as several processes; 'auto' asks the cluster")
     add("--processes", type=int, metavar="N", help="with --coordinator: how many there are")
     add("--process-index", type=int, metavar="I", help="with --coordinator: which this is, from 0")
-    return parser
+    return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
     began = time.perf_counter()
-    arguments = make_parser().parse_args(argv)
-    config = _config(arguments)
+    arguments = _arguments(argv)
+    given = given_settings(arguments)
+    config = _config(given, arguments.resume)
     _check(config, arguments)
-    assert config.train
     earlier = read_model(config.init_from) if config.init_from else None
+    config = _like(earlier, config, given)
+    if arguments.resume and config.out:
+        config = resumed_config(config, Path(config.out))
+    assert config.train
 
     prepare_jax(config.cache)
     if config.backend != "auto":
@@ -67,6 +64,7 @@ def main(argv: list[str] | None = None) -> None:
     starting = threading.Thread(target=_start_jax if is_large and not arguments.coordinator else None)
     starting.start()
     data, schema = read_training(config.train, config, earlier.schema if earlier else None)
+    _check_sizes(config, schema)
     test, valid = (read_labelled(path, schema) if path else None for path in (config.test, config.valid))
     exclude = read_exclusions(config.filter, schema, test.labels.shape[0]) if config.filter and test else None
     read = time.perf_counter()
@@ -78,9 +76,10 @@ def main(argv: list[str] | None = None) -> None:
     from jslide.training.run import rescore, run
 
     started = time.perf_counter()
+    is_named = bool(config.out)
     out = Path(config.out) if config.out else folder.new_folder()
     resume = arguments.resume and bool(folder.checkpoint_numbers(out))
-    config = _like(earlier, dataclasses.replace(config, out=str(out)))
+    config = dataclasses.replace(config, out=str(out))
     job = Job(config, data, schema, valid, test, earlier=earlier, out=out, resume=resume)
     if arguments.resume and not resume and not arguments.overwrite and has_model(out):
         result = rescore(job, exclude)
@@ -89,46 +88,51 @@ def main(argv: list[str] | None = None) -> None:
             logger.warning(f"{out} has no checkpoint, so training starts from the beginning.")
         if leads and not resume:
             folder.remove_checkpoints(out)
-        result = run(job, exclude)
+        with contextlib.nullcontext() if is_named else folder.removed_if_empty(out):
+            result = run(job, exclude)
     seconds = {"read": read - began, "start": started - read, "total": time.perf_counter() - began}
-    print(json.dumps(result | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()} | {"out": str(out)}))
+    print(
+        json.dumps(
+            result | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()} | {"out": str(out)}
+        )
+    )
 
 
-def _config(arguments: argparse.Namespace) -> Config:
-    settings = read_settings_file(arguments.config) if arguments.config else {}
-    settings |= parse_assignments(arguments.set)
-    settings |= {key: getattr(arguments, key) for key in _PATH_FLAGS if getattr(arguments, key) is not None}
-    config = Config.from_settings(settings)
-    if arguments.resume and config.out and not config.train and (saved := Path(config.out, folder.CONFIG)).is_file():
-        return Config.from_settings(read_settings_file(saved) | settings)
+def _config(given: dict[str, Any], resume: bool) -> Config:
+    config = Config.from_settings(given)
+    if resume and config.out and not config.train and (saved := Path(config.out, folder.CONFIG)).is_file():
+        return Config.from_settings(read_settings_file(saved) | given)
     return config
 
 
 def _check(config: Config, arguments: argparse.Namespace) -> None:
-    if not config.train:
-        raise ConfigError("there is no training data. Give --train FILE, or a --config that sets train.")
     if not config.out and (arguments.resume or arguments.coordinator):
         raise ConfigError("--resume and --coordinator need --out DIR, the folder of the run.")
-    if config.filter and not config.test:
-        raise ConfigError("--filter names labels of test rows, so it needs --test FILE.")
-    if config.tensorboard and not importlib.util.find_spec("tensorboardX"):
-        raise ConfigError("tensorboard needs the tensorboardX package. Install it, or set tensorboard=false.")
     given = arguments.processes, arguments.process_index
     if arguments.coordinator in (None, "auto"):
         if given != (None, None):
             raise ConfigError("--processes and --process-index need --coordinator HOST:PORT.")
     elif None in given or not 0 <= arguments.process_index < arguments.processes:
         raise ConfigError("--coordinator needs --processes N, and a --process-index from 0 to N - 1.")
-    if [config.train, config.test, config.valid, config.filter].count("-") > 1:
-        raise ConfigError("only one file can be standard input. Put the others on disk.")
-    for source in filter(None, (config.train, config.test, config.valid)):
-        check_readable(source)
-    if config.filter:
-        check_file(config.filter)
-    folder.check_folder(Path(config.out or "runs/new"), arguments.overwrite or not config.out, arguments.resume)
+    check_inputs(config, arguments.config)
+    folder.check_folder(
+        Path(config.out or "runs/new"), arguments.overwrite or not config.out, arguments.resume
+    )
 
 
-def _like(earlier: Saved | None, config: Config) -> Config:
+def _check_sizes(config: Config, schema: Schema) -> None:
+    for key, given, found in (
+        ("features", config.features, schema.features),
+        ("labels", config.labels, schema.labels),
+    ):
+        if given not in (None, found):
+            raise ConfigError(
+                f"the config gives {given} {key}, but {config.train} has {found}. "
+                f"Check that they belong together, or use --set {key}={found}."
+            )
+
+
+def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Config:
     """`config` with the network of the model that it starts from."""
     if earlier is None:
         return config
@@ -141,8 +145,10 @@ def _like(earlier: Saved | None, config: Config) -> Config:
         "normalize": shape.normalize,
     }
     for key, value in network.items():
-        if getattr(config, key) not in (value, getattr(Config, key)):
-            raise ConfigError(f"{key} is {getattr(config, key)}, but {config.init_from} has {value}. Leave it unset.")
+        if key in given and getattr(config, key) not in (value, None):
+            raise ConfigError(
+                f"{key} is {getattr(config, key)}, but {config.init_from} has {value}. Leave it unset."
+            )
     return dataclasses.replace(config, **network, scale=config.scale or shape.scale)
 
 

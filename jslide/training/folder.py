@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from jslide.errors import ConfigError
 from jslide.inference.storage import has_model
 
 CONFIG, METRICS, PICTURE = "config.toml", "metrics.jsonl", "training.png"
+# The first line of CONFIG, which tells it from a user's own file of that name.
+CONFIG_MARK = "# Written by jslide: every setting of the run in this folder.\n"
 
 
 def checkpoint_folder(out: Path) -> Path:
@@ -45,15 +49,50 @@ def new_folder() -> Path:
     raise ConfigError("runs is a file, so the model cannot be saved under it. Give --out DIR.")
 
 
+@contextlib.contextmanager
+def removed_if_empty(out: Path) -> Iterator[None]:
+    """So that a run which is refused before it starts leaves no new folder under runs/."""
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            out.rmdir()
+
+
 def check_folder(out: Path, overwrite: bool, resume: bool) -> None:
     """Refuses a folder that cannot be written, or that holds work which this run would destroy."""
     if not (overwrite or resume):
         if checkpoint_numbers(out):
-            raise ConfigError(f"{out} has an unfinished run. Add --resume to go on, or --overwrite to discard it.")
+            raise ConfigError(
+                f"{out} has an unfinished run. Add --resume to go on, or --overwrite to discard it."
+            )
         if has_model(out):
             raise ConfigError(f"{out} has a model already. Choose another --out, or add --overwrite.")
-    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+    if stranger := _strangers_file(out, resume):
+        raise ConfigError(
+            f"{stranger} is not from a jslide run, and training would replace it. "
+            "Move it, or choose another --out."
+        )
+    check_writable(out)
+
+
+def check_writable(out: Path) -> None:
+    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.lexists(path))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise ConfigError(f"cannot write in {out} ({nearest}: {error.strerror}). Choose another --out.") from None
+        raise ConfigError(
+            f"cannot write in {out} ({nearest}: {error.strerror}). Choose another --out."
+        ) from None
+
+
+def _strangers_file(out: Path, resume: bool) -> Path | None:
+    """A name that a run would write over or remove, in a folder that no run has marked as its own."""
+    with contextlib.suppress(OSError), open(out / CONFIG, encoding="utf-8", errors="replace") as file:
+        if CONFIG_MARK.startswith(file.readline(len(CONFIG_MARK))):  # a full disk may have cut it short
+            return None
+        return out / CONFIG
+    if has_model(out) or (resume and checkpoint_numbers(out)):
+        return None
+    taken = (out / METRICS, out / PICTURE, checkpoint_folder(out))
+    return next((path for path in taken if os.path.lexists(path)), None)

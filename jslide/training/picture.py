@@ -13,8 +13,13 @@ _PARTS = {"train": "training rows", "valid": "validation", "test": "test"}
 
 def draw(history: Sequence[Mapping[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(9, 3.4))
-    left, right = figure.subplots(1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.15, "top": 0.95})
-    series = [(left, "loss", "training rows"), *((right, f"{part}_p@1", name) for part, name in _PARTS.items())]
+    left, right = figure.subplots(
+        1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.15, "top": 0.95}
+    )
+    series = [
+        (left, "loss", "training rows"),
+        *((right, f"{part}_p@1", name) for part, name in _PARTS.items()),
+    ]
     for refit in (False, True):
         for axes, key, name in series:
             lines = [line for line in history if line["refit"] == refit and key in line]

@@ -16,7 +16,7 @@ import jax
 from jslide.config import Config
 from jslide.lsh.full import FullSampler
 from jslide.settings import as_toml
-from jslide.training.folder import CONFIG, METRICS
+from jslide.training.folder import CONFIG, CONFIG_MARK, METRICS
 from jslide.training.plan import Plan
 from jslide.training.progress import Progress
 
@@ -26,7 +26,7 @@ _LOG_SECONDS = 30.0  # between progress lines, where stderr is no terminal
 
 
 class Report:
-    """Logs to the "jslide" logger. With a folder, it also shows progress and keeps the run's records there."""
+    """Logs to the "jslide" logger. With a folder, it also shows progress and keeps records there."""
 
     def __init__(self, out: Path | None = None) -> None:
         self._out = out if jax.process_index() == 0 else None
@@ -41,12 +41,18 @@ class Report:
         with contextlib.ExitStack() as stack:
             if self._out:
                 self._out.mkdir(parents=True, exist_ok=True)
-                (self._out / CONFIG).write_text(as_toml(config.settings()), "utf-8", "backslashreplace")
+                (self._out / CONFIG).write_text(
+                    CONFIG_MARK + as_toml(config.settings()), "utf-8", "backslashreplace"
+                )
                 self._write(progress.history, "w")
                 if config.tensorboard:
                     from tensorboardX import SummaryWriter
 
-                    self._board = stack.enter_context(SummaryWriter(str(self._out / "tensorboard")))
+                    # Hides what an earlier run in this folder wrote from here on.
+                    writer = SummaryWriter(
+                        str(self._out / "tensorboard"), purge_step=len(progress.history) + 1
+                    )
+                    self._board = stack.enter_context(writer)
                 if sys.stderr is not None and sys.stderr.isatty():
                     self._bar = stack.enter_context(_progress_bar())
                     self._bar.add_task("")
@@ -94,7 +100,8 @@ def _describe(config: Config, plan: Plan) -> str:
     sampling = "all" if isinstance(plan.sampler, FullSampler) else f"{config.active_labels:,}"
     return (
         f"Training {shape.labels:,} labels ({sampling} active) on {shape.features:,} features, hidden "
-        f"{list(shape.hidden)}, batch {plan.batch_size}, on {plan.shards} x {device} with the {plan.backend} back end."
+        f"{list(shape.hidden)}, batch {plan.batch_size}, on {plan.shards} x {device} "
+        f"with the {plan.backend} back end."
     )
 
 
@@ -102,4 +109,6 @@ def _progress_bar() -> Any:
     from rich import console, progress
 
     columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TextColumn("{task.description}")
-    return progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)
+    return progress.Progress(
+        *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+    )
