@@ -1,0 +1,1 @@
+"""The parts of the sweep command: the grid, its processes and its table."""
