@@ -1,4 +1,4 @@
-"""True labels as a caller has them, in the form that samplers and losses take."""
+"""Ids and true labels as a caller has them, in the form that tables, samplers and losses take."""
 
 from __future__ import annotations
 
@@ -6,29 +6,49 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jslide.errors import DataError
 from jslide.ops.sparse import PAD, SparseRows
 
+_LEAST_INDICATOR = 32  # with fewer labels, a list of ids may well have a place for each of them
+
+
+def as_ids(given: jax.Array, count: int, name: str) -> jax.Array:
+    """int32, with `PAD` for a negative id, and `count` for one on the device that is too large."""
+    ids = given if isinstance(given, jax.Array) else np.asarray(given)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise DataError(f"{name} must be ids, which are integers; got {ids.dtype}.")
+    if isinstance(ids, np.ndarray) and (largest := ids[ids != PAD].max(initial=0)) >= count:
+        raise DataError(f"{name} has the id {largest}, but ids run from 0 to {count - 1}.")
+    ids = jnp.asarray(ids, jnp.int32 if ids.dtype.itemsize < 4 else None)
+    return jnp.where((ids < 0) | (ids == PAD), PAD, jnp.minimum(ids, count)).astype(jnp.int32)
+
 
 def as_positives(
-    targets: jax.Array, row_weights: jax.Array, labels: int, label_weight_power: float = 0.5
-) -> SparseRows:
-    """`targets` has the shape of `row_weights`, or one more axis for several labels, with -1 in empty places.
+    targets: jax.Array, mask: jax.Array, weights: jax.Array, labels: int, label_weight_power: float
+) -> tuple[SparseRows, jax.Array]:
+    """The true labels, weighted to give a mean; and the [rows] that count: those in `mask` with a label.
 
-    Each of a row's n distinct labels gets the row's weight times n ** -label_weight_power. A row of weight 0 has
-    no labels. An id of `labels` or more cannot raise under `jax.jit`, so it makes the loss NaN.
+    `targets` has the shape of `mask` and `weights`, or one more axis for several labels. Each of a row's n
+    distinct labels gets n ** -label_weight_power of its weight. An id that is too large cannot raise under
+    `jax.jit`, so it makes the loss NaN.
     """
-    targets, shape = jnp.asarray(targets), row_weights.shape
-    if not jnp.issubdtype(targets.dtype, jnp.integer):
-        raise DataError(f"targets must be label ids, which are integers; got {targets.dtype}.")
-    if targets.shape[: len(shape)] != shape or targets.ndim > len(shape) + 1:
-        raise DataError(f"targets must have the shape {shape}, or one more axis; got {targets.shape}.")
-    weights = row_weights.reshape(-1, 1).astype(jnp.float32)
-    ids = targets.astype(jnp.int32).reshape(weights.shape[0], math.prod(targets.shape[len(shape) :]))
-    ids = jnp.sort(jnp.where((ids < 0) | (weights == 0), PAD, ids), axis=1)
-    ids = ids.at[:, 1:].set(jnp.where(ids[:, 1:] == ids[:, :-1], PAD, ids[:, 1:]))
-    counts = jnp.maximum(jnp.sum(ids != PAD, axis=1, keepdims=True, dtype=jnp.int32), 1).astype(jnp.float32)
-    values = jnp.where(ids < labels, weights * counts**-label_weight_power, jnp.nan)
-    ids = jnp.where(ids == PAD, PAD, jnp.minimum(ids, labels - 1))
-    return SparseRows.from_padded(ids, jnp.where(ids == PAD, 0, values))
+    shape, ids = mask.shape, as_ids(targets, labels, "targets")
+    if ids.shape[: len(shape)] != shape or ids.ndim > len(shape) + 1:
+        raise DataError(f"targets must have the shape {shape}, or one more axis; got {ids.shape}.")
+    places = math.prod(ids.shape[len(shape) :])
+    if places == labels >= _LEAST_INDICATOR:
+        raise DataError("targets has a column for every label. Give label ids, with -1 in empty places.")
+    if not ids.size:
+        raise DataError(f"targets is empty, with the shape {ids.shape}. Pad the batch, and mask the padding.")
+    ids = jnp.where(mask.reshape(-1, 1), ids.reshape(-1, places), PAD)
+    if places > 1:
+        ids = jnp.sort(ids, axis=1)
+        ids = ids.at[:, 1:].set(jnp.where(ids[:, 1:] == ids[:, :-1], PAD, ids[:, 1:]))
+    counts = jnp.sum(ids != PAD, axis=1, dtype=jnp.float32)
+    real = counts > 0
+    shares = weights.ravel() * jnp.maximum(counts, 1) ** -float(label_weight_power)
+    shares /= jnp.maximum(real.sum(dtype=jnp.float32), 1)
+    values = jnp.where(ids == PAD, 0, jnp.where(ids == labels, jnp.nan, shares[:, None]))
+    return SparseRows.from_padded(jnp.where(ids == labels, 0, ids), values), real

@@ -1,0 +1,122 @@
+"""The baselines that draw labels by how common they are, whatever the batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+from jslide.errors import ConfigError
+from jslide.lsh.active import Active, active_set
+from jslide.ops import noise
+from jslide.ops.sparse import SparseRows
+
+
+class Lottery(NamedTuple):
+    """Labels hold runs of tickets, and one ticket is drawn from each of several equal blocks.
+
+    Tickets are whole numbers, so rounding never makes a label's chance differ from the one that is stated.
+    """
+
+    certain: jax.Array  # int32: the labels so common that they are always active. They hold no tickets
+    ends: jax.Array  # [labels] uint32: one past each label's last ticket
+    log_chance: jax.Array  # [labels] float32
+
+
+@dataclass(frozen=True, eq=False)
+class UnigramSampler:
+    """The batch's true labels and up to `negatives` more, drawn by (counts + 1) ** power."""
+
+    counts: npt.ArrayLike = field(repr=False)
+    negatives: int
+    power: float = 0.75
+
+    def __post_init__(self) -> None:
+        counts = np.array(self.counts, np.float64)
+        if counts.ndim != 1 or not counts.size or not np.all(np.isfinite(counts) & (counts >= 0)):
+            raise ConfigError("counts must be a vector with a finite number, at least 0, for each label.")
+        if self.negatives < 1 or not 0 <= self.power <= 2:
+            raise ConfigError(f"negatives must be at least 1, and power from 0 to 2; got {self}.")
+        object.__setattr__(self, "counts", counts)
+
+    @property
+    def labels(self) -> int:
+        return int(np.size(self.counts))
+
+    def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> Lottery:
+        return _lottery((np.asarray(self.counts, np.float64) + 1) ** self.power, self.negatives)
+
+    def sample(
+        self, tables: Lottery, key: jax.Array, hidden: jax.Array, positives: SparseRows, row_mask: jax.Array
+    ) -> Active:
+        return _draw(tables, key, self.negatives, positives)
+
+
+@dataclass(frozen=True)
+class LogUniformSampler:
+    """The same for labels numbered from the commonest: label i is drawn by log((i + 2) / (i + 1))."""
+
+    labels: int
+    negatives: int
+
+    def __post_init__(self) -> None:
+        if min(self.labels, self.negatives) < 1:
+            raise ConfigError(f"a sampler's sizes must be at least 1; got {self}.")
+
+    def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> Lottery:
+        return _lottery(np.log1p(1 / np.arange(1, self.labels + 1)), self.negatives)
+
+    def sample(
+        self, tables: Lottery, key: jax.Array, hidden: jax.Array, positives: SparseRows, row_mask: jax.Array
+    ) -> Active:
+        return _draw(tables, key, self.negatives, positives)
+
+
+def _lottery(weights: np.ndarray, negatives: int) -> Lottery:
+    certain = _certain(weights, negatives)
+    ends, chances = np.zeros(len(weights), np.int64), np.ones(len(weights))
+    if not certain.all():
+        blocks = negatives - int(certain.sum())
+        size = _block_size(blocks)
+        # Each label gets one ticket, so that none is out of reach, and its share of the rest.
+        sums, least = np.cumsum(np.where(certain, 0, weights)), np.cumsum(~certain)
+        ends = least + np.floor(sums / sums[-1] * (blocks * size - least[-1])).astype(np.int64)
+        held = np.diff(ends, prepend=0)
+        first = np.minimum(held, size - (ends - held) % size) / size  # of the block in which its run starts
+        second = np.minimum(held / size - first, 1)  # of the next
+        chances = np.where(certain, 1, first + second - first * second)
+    ids = jnp.asarray(np.flatnonzero(certain), jnp.int32)
+    return Lottery(ids, jnp.asarray(ends.astype(np.uint32)), jnp.asarray(np.log(chances), jnp.float32))
+
+
+def _certain(weights: np.ndarray, negatives: int) -> np.ndarray:
+    """Marks the labels whose share of the draws that the commoner ones leave is at least one."""
+    if negatives >= len(weights):
+        return np.ones(len(weights), bool)
+    order = np.argsort(-weights, kind="stable")
+    rest = np.cumsum(weights[order[::-1]])[::-1][:negatives]
+    enough = weights[order[:negatives]] * np.arange(negatives, 0, -1) >= rest
+    enough[-1] = False  # a draw is left for the others, however rare
+    certain = np.zeros(len(weights), bool)
+    certain[order[: np.argmin(enough)]] = True
+    return certain
+
+
+def _block_size(blocks: int) -> int:
+    """A power of two, which random bits cover evenly, such that all tickets fit 32 bits."""
+    return 1 << (32 - int(blocks).bit_length())
+
+
+def _draw(lottery: Lottery, key: jax.Array, negatives: int, positives: SparseRows) -> Active:
+    labels, drawn = len(lottery.ends), lottery.certain
+    if len(drawn) < labels:
+        blocks = negatives - len(drawn)
+        size = np.uint32(_block_size(blocks))
+        tickets = jnp.arange(blocks, dtype=jnp.uint32) * size + noise.bits(key, (blocks,)) % size
+        winners = jnp.searchsorted(lottery.ends, tickets, side="right", method="scan_unrolled")
+        drawn = jnp.concatenate([drawn, winners.astype(jnp.int32)])
+    return active_set(positives, drawn, lambda ids: lottery.log_chance[ids], labels)

@@ -1,0 +1,65 @@
+"""Runs each example small. The text is synthetic."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jslide
+
+ROOT = Path(__file__).parents[2]
+KINDS = 700
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
+    # Flax and Optax themselves promote freely.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield lambda name: importlib.import_module(name).main
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A row's first word gives its labels and its second word."""
+    folder, rng = tmp_path_factory.mktemp("synthetic"), np.random.default_rng(0)
+    for name, copies in (("train", 6), ("test", 1)):
+        kinds = rng.permutation(KINDS * copies) % KINDS
+        lines = (f"__label__{n} __label__other{n} first{n} second{n}\n" for n in kinds)
+        (folder / f"{name}.ft.txt").write_text("".join(lines))
+    return str(folder)
+
+
+def test_text(example, folder):
+    sizes = "--width 32 --length 3 --places 2 --batch 32 --negatives 72 --epochs 3 --rate 0.02"
+    results = example("text")([folder, *sizes.split()])
+    assert min(results["sampled"], results["full"]) > 99
+
+
+def test_next_word(example, folder):
+    sizes = "--width 32 --layers 0 --length 6 --batch 8 --negatives 88 --epochs 6 --rate 0.03"
+    results = example("next_word")([folder, *sizes.split()])
+    assert 60 < results["full"] < 67  # a row's first word cannot be foreseen
+    assert results["sampled"] > results["full"] - 1
+
+
+def test_digits(example):
+    results = example("digits")(["--epochs", "2"])
+    assert min(results["sampled"], results["full"]) > 90
+
+
+def test_own_sampler(example, capsys):
+    example("own_sampler")()
+    assert "unbiased" in capsys.readouterr().out
+
+
+def test_every_public_name_exists_and_importing_starts_no_jax():
+    assert all(getattr(jslide, name) is not None for name in jslide.__all__)
+    assert not hasattr(jslide, "nothing")
+    subprocess.run(
+        [sys.executable, "-c", "import sys, jslide; assert 'jax' not in sys.modules"], cwd=ROOT, check=True
+    )
