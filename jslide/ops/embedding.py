@@ -24,11 +24,15 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
 def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> RowGrad:
     """The gradient of a table of `table_rows` rows, from the [rows, width] gradient of `embed`'s result."""
     first = first_places(rows.ids, table_rows)
-    ids = jnp.where(first == jnp.arange(first.shape[0], dtype=jnp.int32), rows.ids, PAD)
+    is_first = first == jnp.arange(first.shape[0], dtype=jnp.int32)
     gradient = gradient.astype(jnp.float32)
+    terms = gradient.at[rows.rows].get(mode="clip") * rows.values[:, None]
     if uses_kernels():
         from jslide.ops.kernels import embedding
 
-        return RowGrad(ids, embedding.sum_terms(rows, first, gradient))
-    terms = take(gradient, rows.rows) * rows.values[:, None]
-    return RowGrad(ids, jnp.zeros_like(terms).at[first].add(terms, mode="drop"))
+        # Nothing is zeroed, and only repeats need atomics. XLA's are faster than those of Pallas, which fence.
+        sums, first = embedding.first_terms(rows, is_first, gradient), jnp.where(is_first, PAD, first)
+    else:
+        sums = jnp.zeros_like(terms)
+    sums = sums.at[first].add(terms, mode="drop", wrap_negative_indices=False)
+    return RowGrad(jnp.where(is_first, rows.ids, PAD), sums)

@@ -57,7 +57,7 @@ def resolve(config: Config, data: Dataset) -> Config:
         usual = min(32_768, max(8192, _rounded_up(labels // 10, 1024)))
         active = default("active_labels", max(usual, _rounded_up(positives + usual // 2, 1024)))
         # A rebuild reads every label, so it must grow rarer with them to stay a small share of the time.
-        default("reshuffle_rows", default("rebuild_rows", batch_size * max(25, 2 * labels // active)))
+        default("reshuffle_rows", default("rebuild_rows", batch_size * max(25, 4 * labels // active)))
 
     # Momentum spreads a gradient over the next ten touches of its row, which a rare label waits long for.
     is_rare = config.sampler == "shared" and labels > 16 * active

@@ -41,9 +41,12 @@ def jitted(plan: Plan) -> Programs:
             bound = jax.shard_map(bound, mesh=plan.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         return jax.jit(bound, **options)
 
+    # A step is some forty kernels, most of them tiny, which a CUDA graph can then run side by side.
+    overlaps = plan.backend == "pallas" and plan.mesh is None
+    compiler = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"} if overlaps else None
     return Programs(
         program(initial_state, (whole, whole), state),
-        program(train_step, (state, split, whole), state, donate_argnums=0, keep_unused=True),
+        program(train_step, (state, split, whole), state, donate_argnums=0, keep_unused=True, compiler_options=compiler),
         program(build_tables, (state, whole), split),
         program(build_tables, (state, whole, split), split),
     )

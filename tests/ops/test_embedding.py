@@ -29,4 +29,4 @@ def test_the_gradient_names_each_touched_row_once(backend, sparse_rows, lengths,
 def test_lowers_for_cuda(lower_for_cuda, sparse_rows):
     rows, _ = sparse_rows([3, 40], 50)
     table = np.ones((50, 200), np.float32)
-    assert lower_for_cuda(lambda t, r: embed_gradient(r, embed(t, r), 50), table, rows) == 4
+    assert lower_for_cuda(lambda t, r: embed_gradient(r, embed(t, r), 50), table, rows) == 3

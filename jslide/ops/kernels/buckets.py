@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.kernels.launch import atomic, launch, load, power_of_two, store, tile_span
+from jslide.ops.kernels.launch import atomic_add, launch, load, power_of_two, store, tile_span
 from jslide.ops.sparse import PAD
 
 _CELLS = 256  # two atomics a thread
@@ -25,14 +25,14 @@ def fill_buckets(
         after = labels - first[0]
         label = jnp.where(turn < labels, jnp.where(turn < after, turn + first[0], turn - after), PAD)
         bucket = load(codes, label, table, other=PAD)
-        slot = atomic("add", counts, table, bucket, value=jnp.int32(1))
+        slot = atomic_add(counts, table, bucket, value=jnp.float32(1)).astype(jnp.int32)
         store(slots, table, bucket, slot, value=label)
         store(codes, label, table, value=jnp.int32(PAD), where=slot >= capacity)
 
-    arrays = (codes, jnp.full((tables, buckets, capacity), PAD, jnp.int32), jnp.zeros((tables, buckets), jnp.int32))
+    arrays = (codes, jnp.full((tables, buckets, capacity), PAD, jnp.int32), jnp.zeros((tables, buckets), jnp.float32))
     out = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     grid = (-(-labels // label_tile), -(-tables // table_tile))
     bucket_of, slots, counts = launch(kernel, "fill_buckets", grid, out, aliases={1: 0, 2: 1, 3: 2})(
         first[None], *arrays
     )
-    return slots, jnp.minimum(counts, capacity), bucket_of
+    return slots, jnp.minimum(counts, capacity).astype(jnp.int32), bucket_of

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jslide.ops.kernels.launch import atomic, launch, load, power_of_two, span, store, tile_span
+from jslide.ops.kernels.launch import launch, load, power_of_two, span, store, tile_span
 from jslide.ops.sparse import PAD, SparseRows
 
 
@@ -38,27 +38,18 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
     )
 
 
-def sum_terms(rows: SparseRows, first: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Each id's first entry writes its term, and then the later ones add theirs. Nothing is zeroed."""
-    capacity, width = first.shape[0], gradient.shape[1]
+def first_terms(rows: SparseRows, is_first: jax.Array, gradient: jax.Array) -> jax.Array:
+    """[capacity, width]: the gradient's term for each id's first entry. The other rows are never written."""
+    capacity, width = is_first.shape[0], gradient.shape[1]
     columns = power_of_two(width, most=128)
     entries = 1024 // columns
 
-    def terms(repeats: bool, first: Any, owners: Any, values: Any, gradient: Any, out: Any) -> None:
-        places, units = tile_span(0, entries), tile_span(1, columns)[None, :]
-        target = load(first, places, other=PAD)
-        target = jnp.where(target != places if repeats else target == places, target, PAD)[:, None]
-        term = load(gradient, load(owners, places)[:, None], units, where=target != PAD)
-        term *= load(values, places)[:, None]
-        if repeats:
-            atomic("add", out, target, units, value=term)
-        else:
-            store(out, target, units, value=term)
+    def kernel(is_first: Any, owners: Any, values: Any, gradient: Any, out: Any) -> None:
+        places, units = tile_span(0, entries)[:, None], tile_span(1, columns)[None, :]
+        wanted = load(is_first, places) != 0
+        term = load(gradient, load(owners, places), units, where=wanted) * load(values, places)
+        store(out, places, units, value=term, where=wanted)
 
     grid = (pl.cdiv(capacity, entries), pl.cdiv(width, columns))
     out = jax.ShapeDtypeStruct((capacity, width), jnp.float32)
-    inputs = (first, rows.rows, rows.values, gradient)
-    sums = launch(lambda *refs: terms(False, *refs), "write_first_terms", grid, out)(*inputs)
-    return launch(lambda _, *refs: terms(True, *refs), "add_later_terms", grid, out, aliases={0: 0})(
-        sums, *inputs
-    )
+    return launch(kernel, "first_terms", grid, out)(is_first.astype(jnp.int32), rows.rows, rows.values, gradient)

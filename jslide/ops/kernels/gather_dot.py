@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jslide.ops.kernels.launch import atomic, launch, load, power_of_two, span, store, tile_span
+from jslide.ops.kernels.launch import atomic_add, launch, load, power_of_two, span, store, tile_span
 from jslide.ops.sparse import PAD
 
 _COLUMNS = 128  # a warp reads 512 bytes of a row at once
@@ -93,7 +93,7 @@ def table_grad(grad: jax.Array, hidden: jax.Array, ids: jax.Array, labels: int) 
         def add_columns(tile: jax.Array, _: None) -> None:
             columns = span(tile * tile_width, tile_width)
             products = weights[:, None] * _load_row(hidden_ref, row, columns)[None, :]
-            atomic("add", sums_ref, targets[:, None], columns[None, :], value=products)
+            atomic_add(sums_ref, targets[:, None], columns[None, :], value=products)
 
         jax.lax.fori_loop(0, _unless_empty(targets, column_tiles), add_columns, None)
 

@@ -77,19 +77,19 @@ def store(ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array | No
     pt.store(ref.at[indices], value, mask=mask)
 
 
-def atomic(
-    operation: str, ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array | None = None
-) -> jax.Array:
-    """An atomic "add", "min" or "max", masked like `store`. Returns what was there before."""
+def atomic_add(ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array | None = None) -> jax.Array:
+    """Masked like `store`. Returns what was there before."""
+    if ref.dtype != jnp.float32:  # Pallas adds a tile of integers as if their bits were floats, and says nothing
+        raise TypeError(f"atomics need float32; got {ref.dtype}")
     mask = _inside(ref, indices, where)
     value = jnp.broadcast_to(value, mask.shape).astype(ref.dtype)
     if not interpreted():
-        return getattr(pt, f"atomic_{operation}")(ref, indices, value, mask=mask)
+        return pt.atomic_add(ref, indices, value, mask=mask)
 
     # The interpreter's own atomics keep just one of a tile's updates to the same place.
     def apply(array: jax.Array, update: tuple[tuple[jax.Array, ...], jax.Array]) -> tuple[jax.Array, jax.Array]:
         place = array.at[update[0]]
-        return getattr(place, operation)(update[1], mode="drop"), place.get(mode="clip")
+        return place.add(update[1], mode="drop"), place.get(mode="clip")
 
     places = tuple(jnp.broadcast_to(i, mask.shape).ravel() for i in _out_of_reach(ref, indices, mask))
     ref[...], before = jax.lax.scan(apply, ref[...], (places, value.ravel()))
