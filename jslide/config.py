@@ -7,6 +7,7 @@ import difflib
 import json
 import math
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -168,7 +169,9 @@ def _checked(key: str, value: Any, kind: Any, least: float, most: float) -> Any:
     number: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
     number = int(number) if isinstance(number, numbers.Integral) else float(number)
     if not (abs(number) < 1e300 and least <= number <= most and (kind is float or number == int(number))):
-        raise ConfigError(f"{key} must be {_describe(kind, least, most)}; got {value!r}.")
+        is_quoted = isinstance(value, str) and re.fullmatch(r"\d*\.?\d+(e-?\d+)?", value)
+        remedy = " Write it without quotes." if is_quoted else ""
+        raise ConfigError(f"{key} must be {_describe(kind, least, most)}; got {value!r}.{remedy}")
     return kind(value)
 
 

@@ -31,6 +31,8 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"{path} is too large for a config. Give data files with --train.")
     try:
         text = re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
+        if not text.strip():
+            raise ConfigError("the config is empty. Write it again, or leave --config out.")
         if text.lstrip().startswith(("{", "/")) or Path(path).suffix.lower() == ".json":
             settings = json.loads(gslide.strip_comments(text), object_pairs_hook=_distinct)
         else:
@@ -48,7 +50,7 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the config as UTF-8.") from None
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
-        raise ConfigError(f"{path}: {error}. {_remedy(error)}") from None
+        raise ConfigError(f"{path}: {error}{_culprit(error, text)}. {_remedy(error)}") from None
     except RecursionError:
         raise ConfigError(f"{path}: its brackets are nested too deeply. Is it a config?") from None
     except ValueError as error:
@@ -108,6 +110,13 @@ def as_toml(settings: Mapping[str, Any]) -> str:
         if value is not None
     )
     return "".join(lines).replace("\x7f", "\\u007f")
+
+
+def _culprit(error: Exception, text: str) -> str:
+    """The line at fault, in which `repr` shows characters such as a no-break space."""
+    found = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(found[1]) - 1].strip(" \t") if found else ""
+    return f", in {line[:80]!r}" if line else ""
 
 
 def _remedy(error: Exception) -> str:
