@@ -3,7 +3,7 @@
 Format 1, which every later release must resume. `checkpoints/N/` holds:
 
     facts.json  format; settings; unset (the keys left to their defaults); sources (what the data was);
-                devices; progress; arrays (each one's shape, dtype and sum of words); and a checksum
+                devices; progress; arrays (each one's shape and dtype); files (each one's CRC-32); a checksum
     arrays/     an Orbax tree of the arrays, each under its path: "state.weights.NAME", "state.moments.NAME.I",
                 "state.step", any "best.NAME", and the rest of the state and the tables
 
@@ -16,13 +16,14 @@ import dataclasses
 import logging
 import os
 import shutil
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
+from jslide.data.parallel import ordered_map
 from jslide.training import processes, resuming
 from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers
@@ -31,6 +32,7 @@ from jslide.training.validation import Weights, copy_to_host
 
 _PARTIAL, _ARRAYS = "partial", "arrays"
 _NEEDED = ("weights", "moments", "step")
+_UNREADABLE = -1
 
 
 class Checkpoints:
@@ -42,25 +44,31 @@ class Checkpoints:
     def save(self, facts: dict[str, Any], progress: Progress, best: Weights | None) -> None:
         """The earlier checkpoint is removed only once this one is whole."""
         arrays = _flat({"state": self._engine.state, "tables": self._engine.tables, "best": best})
-        sums, partial = _sums(arrays), self._folder / _PARTIAL
+        partial = self._folder / _PARTIAL
         facts = facts | {
             "devices": self._engine.plan.shards,
             "progress": dataclasses.asdict(progress),
-            "arrays": {name: _layout(array) | {"sum": sums[name]} for name, array in arrays.items()},
+            "arrays": {name: _layout(array) for name, array in arrays.items()},
         }
 
         def begin() -> None:
             self._keep_only_latest()  # what a killed save left may be what fills the disk
             partial.mkdir(parents=True)
-            resuming.write_facts(partial, facts)
 
         def finish() -> None:
+            resuming.write_facts(partial, facts)
             partial.rename(self._folder / str(max(checkpoint_numbers(self._out), default=0) + 1))
             _sync(self._folder)
 
         try:
             _by_first_process(begin)
             _write(partial / _ARRAYS, arrays)
+            files = (path for path in partial.rglob("*") if path.is_file())
+            facts["files"] = _checksums(
+                partial, sorted(path.relative_to(partial).as_posix() for path in files)
+            )
+            if _UNREADABLE in facts["files"].values():
+                raise OSError("its files cannot be read back")
             _by_first_process(finish)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             raise OSError(f"cannot write a checkpoint in {self._folder} ({_cause(error)})") from error
@@ -72,9 +80,13 @@ class Checkpoints:
         """Replaces the state and tables of an engine that has started. Also gives the best weights."""
         engine, facts = self._engine, resuming.read_facts(self._out)
         saved = facts["arrays"]
+        for name, checksum in _checksums(resuming.latest(self._out), list(facts["files"])).items():
+            if checksum != facts["files"][name]:
+                fault = "is missing or unreadable" if checksum == _UNREADABLE else "fails its checksum"
+                raise resuming.damaged(self._out, ValueError(f"{name} {fault}"))
 
         def fits(tree: Any) -> bool:
-            return all(_layout(x).items() <= saved.get(name, {}).items() for name, x in _flat(tree).items())
+            return all(_layout(x) == saved.get(name) for name, x in _flat(tree).items())
 
         parts = engine.state._asdict()
         fresh = {n: part for n, part in parts.items() if n not in _NEEDED and not fits({"state": {n: part}})}
@@ -87,14 +99,14 @@ class Checkpoints:
 
         best = None
         if any(name.startswith("best.") for name in saved):  # first, while the devices have room for it
-            best = copy_to_host(self._read({"best": wanted["state"]["weights"]}, saved)["best"])
-        trees = self._read(wanted, saved)
+            best = copy_to_host(self._read({"best": wanted["state"]["weights"]})["best"])
+        trees = self._read(wanted)
         engine.state, engine.tables = state_type(**trees["state"], **fresh), trees.get("tables")
         if "tables" not in trees:
             engine.build_tables()
         return Progress(**facts["progress"]), best
 
-    def _read(self, wanted: Any, saved: Mapping[str, Any]) -> Any:
+    def _read(self, wanted: Any) -> Any:
         """Rows of padding, which are zero, come or go with the number of devices."""
         import orbax.checkpoint as ocp
 
@@ -107,9 +119,6 @@ class Checkpoints:
             with _checkpointer() as checkpointer:
                 request = ocp.args.PyTreeRestore(shapes, restore_args=how, partial_restore=True)
                 arrays = checkpointer.restore(resuming.latest(self._out) / _ARRAYS, request)
-            for name, total in _sums({name: arrays[name] for name in shapes}).items():
-                if total != saved[name]["sum"]:
-                    raise ValueError(f"{name} fails its checksum")
         except Exception as error:  # Orbax and TensorStore raise many kinds, down to a bare Exception
             if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
                 raise
@@ -179,12 +188,19 @@ def _layout(array: jax.Array) -> dict[str, Any]:
     return {"shape": list(array.shape), "dtype": array.dtype.name}
 
 
-def _sums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
-    """Of each array's elements as unsigned words, modulo 2^32: the same however it is split or padded."""
+def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
+    """Orbax does not notice every kind of damage. The processes share the reading."""
 
-    def own(array: jax.Array) -> int:
-        blocks = (np.asarray(shard.data) for shard in array.addressable_shards if shard.replica_id == 0)
-        return sum(int(block.view(f"u{block.itemsize}").sum(dtype=np.uint32)) for block in blocks)
+    def own(number: int) -> int:
+        checksum = 0
+        if number % jax.process_count() == jax.process_index():
+            try:
+                with open(folder / names[number], "rb") as file:
+                    while block := file.read(1 << 22):
+                        checksum = zlib.crc32(block, checksum)
+            except OSError:
+                return _UNREADABLE
+        return checksum
 
-    totals = processes.gather(*map(own, arrays.values())).sum(axis=0) % 2**32
-    return dict(zip(arrays, totals.tolist(), strict=True))
+    checksums = processes.gather(*ordered_map(own, range(len(names)))).sum(axis=0)
+    return dict(zip(names, checksums.tolist(), strict=True))

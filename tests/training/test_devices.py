@@ -1,0 +1,107 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jslide
+from jslide.data.dataset import Dataset
+from jslide.data.matrices import with_width
+from jslide.data.synthetic import make_synthetic
+from jslide.errors import ConfigError
+from jslide.inference.metrics import evaluate
+from jslide.training import memory
+from jslide.training.defaults import resolve
+from jslide.training.engine import Engine
+from jslide.training.loop import train
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 simulated devices")
+
+# A large eps keeps Adam from blowing up the rounding in a gradient that is nearly zero.
+EXACT = {"sampler": "full", "eps": 1e-3, "learning_rate": 0.01, "epochs": 2, "input_dropout": 0.1}
+EVERY_LABEL = {"sampler": "per_row", "min_active_labels": 1000, "active_labels": 1000, "hash": "wta"}
+SLIDE_NET = {"hidden": [8, 6], "activation": "relu", "head": "dot", "output_bias": True, "loss": "softmax"}
+COLLECTIVE = re.compile(r"= (.*?) (all-\w+|reduce-scatter|collective-\w+|ragged-all-to-all)[\w-]*\(")
+
+
+@pytest.fixture
+def assert_same_as_one_device(make_job, weights_of):
+    def check(counts, **settings):
+        expected, history = train(make_job(**settings))
+        for devices in counts:
+            model, progress = train(make_job(**settings, devices=devices))
+            assert len(model.weights["label_table"].sharding.device_set) == devices
+            for key in ("loss", "train_p@1"):
+                found, wanted = ([line[key] for line in run.history] for run in (progress, history))
+                np.testing.assert_allclose(found, wanted, rtol=1e-4)
+            for name, weight in weights_of(model).items():
+                np.testing.assert_allclose(weight, expected.weights[name], atol=5e-5, err_msg=name)
+        assert history.history[-1]["loss"] < history.history[0]["loss"]
+
+    return check
+
+
+def started(job):
+    engine = Engine(resolve(job.config, job.data), job.data)
+    engine.start()
+    engine.build_tables()
+    return engine
+
+
+def widened(data, times):
+    return Dataset(*(with_width(m, m.shape[1] * times) for m in (data.features, data.labels)))
+
+
+def test_with_every_label_active_the_devices_make_no_difference(assert_same_as_one_device):
+    assert_same_as_one_device([2, 3, 8], **EXACT)
+
+
+def test_nor_with_a_set_for_each_row(assert_same_as_one_device):
+    assert_same_as_one_device([3], **EXACT | EVERY_LABEL | SLIDE_NET, init_scale=0.3, bias_init_scale=0.1)
+
+
+def test_nor_with_fewer_rows_features_and_labels_than_devices(assert_same_as_one_device):
+    assert_same_as_one_device([8], data=make_synthetic(5, 7, 3), **EXACT | {"dropout": 0.0, "epochs": 5})
+
+
+def test_initial_weights_do_not_depend_on_the_devices(make_job):
+    one, three = (started(make_job(devices=devices)).state.weights for devices in (1, 3))
+    for name, weight in one.items():
+        np.testing.assert_array_equal(np.asarray(three[name])[: len(weight)], weight)
+        assert not np.asarray(three[name])[len(weight) :].any()
+
+
+def test_sampled_training_learns_as_well_and_its_model_loads_on_other_devices(make_job, data, tmp_path):
+    one, three = (train(make_job(devices=devices, epochs=30))[0] for devices in (1, 3))
+    assert evaluate(three, data)["p@1"] > evaluate(one, data)["p@1"] - 8 > 20
+    assert not np.asarray(three.weights["label_table"])[data.labels.shape[1] :].any()
+    three.save(tmp_path)
+    ids, scores = three.predict(data.features)
+    for devices in (1, 2):
+        found = jslide.load(tmp_path, devices=devices).predict(data.features)
+        assert (found[0] == ids).mean() > 0.99
+        np.testing.assert_allclose(found[1], scores, atol=1e-4)
+
+
+def test_too_many_devices_are_refused(make_job):
+    with pytest.raises(ConfigError, match="devices is 9, but JAX finds 8"):
+        train(make_job(devices=9))
+
+
+def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(make_job, data):
+    one, large = (started(make_job(widened(data, 1000), devices=devices)) for devices in (1, 3))
+
+    def state_bytes(engine):
+        leaves = jax.tree.leaves((engine.state, engine.tables))
+        return sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
+
+    assert 0.3 < state_bytes(large) / state_bytes(one) < 0.37
+    for engine in (one, large):
+        assert state_bytes(engine) < memory.needed_bytes(engine.plan) < 1.5 * state_bytes(engine)
+
+    def collectives(program):
+        return sorted(COLLECTIVE.findall(program.as_text()))
+
+    small = started(make_job(devices=3))
+    assert collectives(large.programs.step) == collectives(small.programs.step) != []
+    assert collectives(large.programs.build) == []

@@ -1,0 +1,228 @@
+import dataclasses
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jslide.config import KEYS, Config
+from jslide.data.dataset import Dataset
+from jslide.data.schema import Schema
+from jslide.data.xmc import read_xmc
+from jslide.errors import ConfigError, DivergedError, ModelError
+from jslide.training import checkpoints, resuming
+from jslide.training.engine import Engine
+from jslide.training.folder import checkpoint_numbers
+from jslide.training.loop import Job, train
+from jslide.training.run import rescore, run
+
+SAVED = Path(__file__).with_name("saved")
+many_devices = pytest.mark.skipif(jax.device_count() < 3, reason="needs simulated devices")
+
+
+def stop(job):
+    with pytest.raises(KeyboardInterrupt):
+        train(job)
+
+
+def timeless(history):
+    return [{key: value for key, value in line.items() if "seconds" not in key} for line in history]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def stopped(make_job, after, tmp_path_factory):
+    stop(make_job(out=(out := tmp_path_factory.mktemp("stopped")), should_stop=after(2), b2=0.999, seed=3))
+    return out
+
+
+@pytest.fixture
+def out(stopped, tmp_path):
+    """Holds the checkpoint of a run with seed 3."""
+    return Path(shutil.copytree(stopped, tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"valid_rows": 40, "epochs": 2},
+        {"valid": "reversed", "epochs": 4, "patience": 0},
+        pytest.param({"valid": "reversed", "devices": 3}, marks=many_devices),
+        {"sampler": "per_row", "min_active_labels": 9, "active_labels": 12, "weights_dtype": "bfloat16"}
+        | {"data_on_device": False, "epochs": 2},
+    ],
+    ids=["refit", "best weights", "devices", "per row"],
+)
+def test_a_run_stopped_anywhere_ends_the_same(make_job, data, after, weights_of, tmp_path, settings):
+    if "valid" in settings:  # the more it learns, the worse it does on these
+        settings = settings | {"valid": Dataset(-data.features, data.labels)}
+    expected, whole = train(make_job(**settings))
+    assert "valid" not in settings or whole.best_epoch < whole.epoch
+    stops = 0
+    while True:
+        try:
+            job = make_job(**settings, out=tmp_path, resume=stops > 0, should_stop=after(11 if stops else 1))
+            model, progress = train(job)
+            break
+        except KeyboardInterrupt:
+            stops += 1
+    assert stops >= 2 and len(checkpoint_numbers(tmp_path)) == 1
+    assert timeless(progress.history) == timeless(whole.history)
+    if jax.default_backend() == "cpu":
+        np.testing.assert_equal(weights_of(model), weights_of(expected))
+
+
+@many_devices
+def test_a_checkpoint_resumes_on_other_devices(make_job, after, weights_of, tmp_path):
+    exact = {"sampler": "full", "eps": 1e-3, "learning_rate": 0.01, "epochs": 2, "input_dropout": 0.1}
+    expected, _ = train(make_job(**exact))
+    stop(make_job(**exact, out=tmp_path, devices=3, should_stop=after(1)))
+    stop(make_job(**exact, out=tmp_path, devices=8, resume=True, should_stop=after(1)))
+    model, _ = train(make_job(**exact, out=tmp_path, resume=True))
+    for name, weight in weights_of(model).items():
+        np.testing.assert_allclose(weight, expected.weights[name], atol=5e-5)
+
+
+@many_devices
+def test_tables_that_no_longer_fit_are_rebuilt(make_job, out):
+    _, progress = train(make_job(out=out, resume=True, seed=3, devices=3))
+    assert progress.history[-1]["loss"] < progress.history[0]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"hidden": [9]}, r"hidden = \[8\], and now \[9\]"),
+        ({"seed": 0}, "seed = 3, and now 0"),
+        ({"loss": "softmax", "epochs": 4}, 'loss = "decoupled", and now "softmax"; epochs = 3, and now 4'),
+    ],
+)
+def test_other_settings_are_refused_by_name(make_job, out, changes, named):
+    with pytest.raises(ConfigError, match=named):
+        train(make_job(**{"seed": 3} | changes, out=out, resume=True))
+
+
+def test_other_data_is_refused_by_name(make_job, data, out):
+    features = data.features.copy()
+    features.data[100] += 0.001
+    for changes, named in [
+        ({"data": Dataset(features, data.labels)}, "training data was 251 rows.* now it is 251 rows"),
+        ({"data": Dataset(data.features, data.labels[::-1])}, "training data"),
+        ({"valid": data}, "validation data was absent"),
+    ]:
+        with pytest.raises(ConfigError, match=named):
+            train(make_job(**changes, seed=3, out=out, resume=True))
+
+
+def test_later_defaults_and_keys_do_not_strand_a_checkpoint(out, monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Later(Config):
+        b2: float = 0.95
+        novelty: int = 7
+
+    monkeypatch.setattr(resuming, "KEYS", (*KEYS, "novelty"))
+    monkeypatch.setattr(resuming, "BEFORE_KEY_EXISTED", {"novelty": 0})
+    config = resuming.resumed_config(Later(seed=3, backend="interpret"), out)
+    assert (config.b2, config.novelty, config.hidden, config.backend) == (Config.b2, 0, (8,), "interpret")
+    with pytest.raises(ConfigError, match="novelty = 0, and now 5"):
+        resuming.resumed_config(Later(seed=3, novelty=5), out)
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    out = Path(shutil.copytree(SAVED / "format-1", tmp_path / "out"))
+    data, valid = read_xmc(out / "train.txt"), read_xmc(out / "valid.txt")
+    given, expected = json.loads((out / "run.json").read_text())
+    before = resuming.read_facts(out)["progress"]["history"]
+    schema = Schema(data.features.shape[1], data.labels.shape[1])
+    _, progress = train(Job(Config.from_settings(given), data, schema, valid, out=out, resume=True))
+    assert before and progress.history[: len(before)] == before
+    # Another release may draw other negatives, but it goes on from the same weights and moments.
+    losses = [line["loss"] for line in progress.history]
+    np.testing.assert_allclose(losses, expected, rtol=0.15)
+
+
+def test_every_key_has_a_value_for_checkpoints_of_format_1():
+    known = resuming.read_facts(SAVED / "format-1")["settings"].keys() | resuming.FREE_KEYS
+    assert set(KEYS) - known == resuming.BEFORE_KEY_EXISTED.keys()
+
+
+def test_damage_is_reported(make_job, out):
+    job = make_job(seed=3, out=out, resume=True)
+    files = contents(out)
+    largest = max((path for path in files if path.parent.name == "d"), key=lambda path: len(files[path]))
+    facts, manifest = resuming.latest(out) / "facts.json", resuming.latest(out) / "arrays/manifest.ocdbt"
+    middle = len(files[largest]) // 2
+    for path, damaged in [
+        (facts, files[facts][:100]),
+        (facts, files[facts].replace(b'"epoch": 0', b'"epoch": 1')),
+        (manifest, b""),
+        (largest, files[largest][:middle]),
+        (largest, files[largest][:middle] + b"\x55" * 4 + files[largest][middle + 4 :]),
+    ]:
+        path.write_bytes(damaged)
+        with pytest.raises(ModelError, match=r"is damaged \(.*--overwrite"):
+            train(job)
+        path.write_bytes(files[path])
+    largest.unlink()
+    with pytest.raises(ModelError, match=f"{largest.name} is missing"):
+        train(job)
+
+
+def test_a_newer_format_is_refused(make_job, out):
+    (resuming.latest(out) / "facts.json").write_text('{"format": 2}')
+    with pytest.raises(ModelError, match=r"format 2.*Upgrade"):
+        train(make_job(out=out, resume=True))
+
+
+def test_a_full_disk_costs_neither_the_run_nor_the_last_checkpoint(make_job, out, after, monkeypatch, caplog):
+    def fill(folder, _):
+        folder.mkdir()
+        (folder / "half").write_bytes(b"0")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(checkpoints, "_write", fill)
+    before = contents(out)
+    _, progress = train(make_job(seed=3, out=out, resume=True, checkpoint_seconds=1e-9))
+    assert progress.epoch == 3 and "(No space left on device). Training goes on" in caplog.text
+    with pytest.raises(OSError, match=r"No space left.*--resume"):
+        train(make_job(seed=3, out=out, resume=True, should_stop=after(1)))
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("saving", [{}, {"checkpoint_seconds": 1e-9}], ids=["at the end", "at a checkpoint"])
+@pytest.mark.parametrize("row", ["in use", "never read"])
+def test_what_is_not_finite_is_never_saved(make_job, out, monkeypatch, saving, row):
+    def spoiling(self, *arguments, run_epoch=Engine.run_epoch):
+        for rows in run_epoch(self, *arguments):
+            if row == "in use":
+                self.state = self.state._replace(loss=self.state.loss * np.float32("nan"))
+            else:
+                weights = self.state.weights
+                spoilt = weights["label_table"].at[-1, 0].set(np.inf)
+                self.state = self.state._replace(weights=weights | {"label_table": spoilt})
+            yield rows
+
+    monkeypatch.setattr(Engine, "run_epoch", spoiling)
+    before = contents(out / "checkpoints")
+    with pytest.raises(DivergedError, match="not finite in epoch 1"):
+        run(make_job(seed=3, out=out, resume=True, **saving), None)
+    assert contents(out / "checkpoints") == before and not (out / "model.json").exists()
+
+
+def test_a_diverging_run_leaves_the_model_that_was_there(make_job, other_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("jslide.training.run._draw", lambda *_: None)
+    job = make_job(out=tmp_path, test=other_data)
+    result, before = run(job, None), (tmp_path / "model.json").read_bytes()
+    with pytest.raises(DivergedError, match="Lower learning_rate"):
+        run(make_job(out=tmp_path, learning_rate=1e38, checkpoint_seconds=1000), None)
+    assert (tmp_path / "model.json").read_bytes() == before
+
+    assert rescore(job, None)["p@1"] == result["p@1"]
+    with pytest.raises(ConfigError, match="finished, with other training data; epochs = 3, and now 4"):
+        rescore(make_job(other_data, out=tmp_path, epochs=4), None)
