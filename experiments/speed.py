@@ -164,7 +164,6 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     names = list(CASES) if arguments.all else arguments.cases or ["small", "large"]
-    # Made before JAX starts its threads, since the generator forks.
     made = {shape: make_shaped(SHAPES[shape], arguments.fraction) for shape in {CASES[n].shape for n in names}}
     prepare_jax()
     for name in names:

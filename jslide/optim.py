@@ -20,7 +20,7 @@ from jslide.ops.update import update_rows
 
 
 class RowAdamState(NamedTuple):
-    count: jax.Array  # steps so far, one count for all rows
+    count: jax.Array  # type: ignore[assignment]  # steps so far, one count for all rows
     moments: tuple[jax.Array, ...]  # the second moment, then the first unless b1 is 0; [rows, width or 1]
 
 

@@ -73,7 +73,7 @@ class PerRowSampler:
         ids = jnp.full((rows, self.capacity), PAD, jnp.int32)
         ids = ids.at[jnp.arange(rows)[:, None], slots].set(candidates, mode="drop")
         ids = ids.at[positives.rows, true_slots].set(true_ids, mode="drop")
-        trimmed = found.sum(dtype=jnp.int32) - kept.sum()
+        trimmed = found.sum(dtype=jnp.int32) - kept.sum(dtype=jnp.int32)
         return Active(ids, jnp.zeros(ids.shape, jnp.float32), true_slots, trimmed)
 
     def _hash(self, functions: object, key: jax.Array, table: jax.Array) -> Tables:

@@ -28,6 +28,6 @@ def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.A
             level = jnp.sum(centre[:, None] * planes.astype(jnp.float32), axis=0)
             height -= jnp.linalg.norm(vector.astype(jnp.float32)) * level
         bits = (height > 0).astype(jnp.int32).reshape(-1, digits)
-        return jnp.sum(bits << jnp.arange(digits, dtype=jnp.int32)[None, :], axis=1)
+        return jnp.sum(bits << jnp.arange(digits, dtype=jnp.int32)[None, :], axis=1, dtype=jnp.int32)
 
     return jax.lax.map(code, vectors, batch_size=max(1, _CHUNK_CELLS // max(planes.shape)))

@@ -37,7 +37,7 @@ def launch(
 ) -> Callable[..., Any]:
     """`aliases` maps inputs to the outputs that overwrite them. Other outputs start uninitialised."""
     return pl.pallas_call(
-        kernel,
+        jax.enable_x64(False)(kernel),  # or Python's integers would be int64, which the indices are not
         out_shape=out,
         grid=tuple(max(size, 1) for size in grid),
         name=name,
