@@ -62,11 +62,11 @@ class Config(ReadOptions):
     learning_rate: float | None = _key(float, None, _ABOVE_ZERO)
     schedule: str = _key(("linear", "constant"), "linear")
     b1: float | None = _key(float, None, 0, _BELOW_ONE)
-    b2: float = _key(float, 0.999, 0, _BELOW_ONE)
+    b2: float | None = _key(float, None, 0, _BELOW_ONE)
     eps: float | None = _key(float, None, _ABOVE_ZERO)
     weight_decay: float = _key(float, 0.0, 0)
     second_moment: str | None = _key(("element", "row"))
-    rehearse: bool = _key(bool, True)  # with init_from: also train on rows that stand for the earlier data
+    rehearse: bool = _key(bool, True)  # with init_from: keep what the earlier model knew
     seed: int = _key(int, 0, 0, _MOST)
 
     # Sampler

@@ -35,7 +35,8 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
     several; None gives each row its best label, and any others from 0.5.
 
     After `fit`, `model_` is the `jslide.Model`, whose label ids are places in `classes_`, and `history_` has
-    each epoch's loss and precision.
+    each epoch's loss and precision. scikit-learn cannot stratify lists of labels, so with those give its
+    searches a splitter, such as `cv=KFold(3, shuffle=True)`.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         from jslide.training.loop import Job, train
 
         model, progress = train(Job(config, Dataset(features, labels), schema, row_weights=weights))
-        self._check_columns(X, features, reset=True)
+        validate_data(self, X if hasattr(X, "columns") else features, skip_check_array=True)
         self.model_, self.classes_, self.history_, self._form = model, form.classes, progress.history, form
         return self
 
@@ -175,13 +176,9 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
 
     def _features(self, X: Any) -> csr_matrix:
         check_is_fitted(self)
-        features = as_features(X)
-        self._check_columns(X, features, reset=False)
-        return features
-
-    def _check_columns(self, X: Any, features: csr_matrix, reset: bool) -> None:
-        """Their number, and a data frame's names."""
-        validate_data(self, X if hasattr(X, "columns") else features, reset=reset, skip_check_array=True)
+        # A data frame is checked as it is, for the names of its columns.
+        X = X if hasattr(X, "columns") else as_features(X)
+        return as_features(validate_data(self, X, reset=False, skip_check_array=True))
 
     def _likely(self, features: csr_matrix, k: int = _FIRST_FETCH) -> list[np.ndarray]:
         ids, _ = self.model_.predict(features, k)

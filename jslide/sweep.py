@@ -63,13 +63,15 @@ def main(argv: list[str] | None = None) -> None:
     digest = functools.cache(_digest)
     requests = {p.name: _request(p, arguments.config, digest) for p in points if not p.fault}
     folder.check_writable(out)
+    if (out / _TABLE).exists() and not (out / _LOCK).exists() and not arguments.overwrite:
+        raise ConfigError(f"{out / _TABLE} is not from a sweep. Choose another --out, or add --overwrite.")
     out.mkdir(parents=True, exist_ok=True)
 
     with _locked(out) as lock:
         results = {} if arguments.overwrite else _finished(out, requests)
         left = [point for point in points if not point.fault and point.name not in results]
         devices = device_environments(arguments.devices) if left else []
-        logger.info(f"{len(points)} jobs, of which {len(results)} are finished already.")
+        logger.info(f"Jobs: {len(points)} in the grid, {len(results)} finished already.")
         for point in points:
             if point.fault:
                 logger.warning(f"{point.name} cannot run: {point.fault}")
@@ -95,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
     if len(results) < len(points):
         again = "without --overwrite " * arguments.overwrite
         logger.warning(
-            f"{len(points) - len(results)} jobs did not finish. Run this again {again}to go on with them."
+            f"Only {len(results)} of {len(points)} finished. Run this again {again}to go on with the rest."
         )
         sys.exit(128 + stopped_by if stopped_by else 1)
 
@@ -168,12 +170,12 @@ def _cause(log: Path, status: int) -> str:
 @contextlib.contextmanager
 def _locked(out: Path) -> Iterator[list[int]]:
     """Gives descriptors for the jobs to inherit, so that the lock lasts while any of them runs."""
-    if sys.platform == "win32":
-        yield []
-        return
-    import fcntl
-
     with open(out / _LOCK, "a") as file:
+        if sys.platform == "win32":
+            yield []
+            return
+        import fcntl
+
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -89,6 +89,12 @@ def test_no_stale_result_is_reported(quick):
         quick("--grid seed=0 --set epochs=2")
 
 
+def test_a_table_of_the_users_own_is_kept(quick):
+    Path("results.csv").write_text("mine")
+    with pytest.raises(ConfigError, match="not from a sweep"):
+        quick("--grid seed=0 --out .")
+
+
 def test_no_cell_runs_as_a_formula(quick):
     quick("--grid label_column==1+1,@a --set seed=0 epochs=1")
     assert [row["label_column"] for row in table()] == ["'=1+1", "'@a"]
