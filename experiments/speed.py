@@ -2,7 +2,7 @@
 
     python experiments/speed.py                  # the two headline settings
     python experiments/speed.py --all            # every case
-    python experiments/speed.py wiki --profile   # one case, with the time of each kernel
+    python experiments/speed.py small --profile  # one case, with the time of each kernel
 
 All data is synthetic, with the shape of a public benchmark. Each case prints one JSON line.
 """
@@ -27,6 +27,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 from shaped import SHAPES, make_shaped
+from top_k import milliseconds
 
 from jslide.command import prepare_jax
 from jslide.config import Config
@@ -94,6 +95,25 @@ def yardstick(shape: str, batch: int, width: int) -> float:
     return min(dense_baseline.milliseconds_per_step(arguments, dtype) for dtype in (jnp.float32, jnp.bfloat16))
 
 
+@functools.cache
+def ceilings() -> tuple[float, float]:
+    """The bytes a millisecond that a large copy moves, and the operations that a bfloat16 product does."""
+    size = 8192 if jax.default_backend() == "gpu" else 512
+    square = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
+    long = jnp.ones((4 * size, size), jnp.float32)
+    copy_ms, product_ms = milliseconds(jnp.negative, long, calls=5), milliseconds(jnp.dot, square, square, calls=5)
+    return 2 * long.nbytes / copy_ms, 2 * size**3 / product_ms
+
+
+def floor_ms(config: Config, data: Dataset) -> float:
+    """Three products, and the touched rows: read once to score, then read and written with their moments."""
+    batch = data.features[np.random.default_rng(0).permutation(data.features.shape[0])[: config.batch_size]]
+    rows, width = len(np.unique(batch.indices)) + config.active_labels, config.hidden[-1]
+    moved = 4 * rows * width * (7 if config.b1 else 5)
+    bandwidth, rate = ceilings()
+    return moved / bandwidth + 6 * config.batch_size * config.active_labels * width / rate
+
+
 def endless_steps(engine: Engine, rows: int, rate: float) -> Iterator[int]:
     order, seen = np.arange(rows, dtype=np.int32), 0
     for epoch in itertools.count():
@@ -132,6 +152,7 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
         print_kernels(run, 20)
     return {
         "step_ms": round(step_ms, 4),
+        "floor_ms": round(floor_ms(config, data), 4) if config.sampler == "shared" else None,
         "rebuild_share": round(rebuild_ms / period / step_ms, 3),
         "epoch_seconds": round(step_ms * data.features.shape[0] / config.batch_size / 1e3, 2),
         "compile_seconds": round(compiled - began, 1),

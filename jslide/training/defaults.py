@@ -15,6 +15,7 @@ from jslide.errors import ConfigError
 
 _LEAST_STEPS = 200  # so that tiny data is learned too
 _SMALL_DATA = 25_000  # rows
+_WIDE_ROWS = 1 << 18  # of both tables, up to which a width of 1,024 keeps the model within 1 GiB
 
 
 def resolve(config: Config, data: Dataset) -> Config:
@@ -31,18 +32,19 @@ def resolve(config: Config, data: Dataset) -> Config:
         given = getattr(config, key)
         return chosen.setdefault(key, value if given is None else given)
 
-    default("hidden", (512,))
-    default("scale", 12.0)
-    default("dropout", 0.2)
+    default("hidden", (1024 if 10_000 < labels and features + labels <= _WIDE_ROWS else 512,))
+    # A true label must be able to outweigh all the others, whose sum grows with their number.
+    default("scale", round(max(8.0, 2 + 1.2 * math.log(labels)), 1))
+    default("dropout", 0.35)
     default("input_dropout", 0.0)
-    default("neighbours", 0)
+    default("neighbours", 50)
 
     batch_size = default("batch_size", min(1024, max(32, _power_of_two(rows / 32))))
     steps = math.ceil(rows / batch_size)
     epochs = default("epochs", max(10, math.ceil(_LEAST_STEPS / steps)))
     default("patience", min(10, max(3, epochs // 2)))
     default("valid_rows", 0 if config.epochs or config.valid else _valid_rows(rows))
-    default("learning_rate", 3e-3)
+    default("learning_rate", round(3e-3 * math.sqrt(min(max(batch_size, 128), 1024) / 1024), 4))
     default("second_moment", "element")
 
     label_counts = np.diff(data.labels.indptr)
@@ -62,7 +64,9 @@ def resolve(config: Config, data: Dataset) -> Config:
     # Momentum spreads a gradient over the next ten touches of its row, which a rare label waits long for.
     is_rare = config.sampler == "shared" and labels > 16 * active
     default("b1", 0.0 if is_rare else 0.9)
-    default("eps", 1e-6 if is_rare else 1e-5)
+    # The second moment starts at zero, so a rare row's first step is (1 - b1) / sqrt(1 - b2) times the rate.
+    default("b2", 0.99 if chosen["b1"] else 0.9)
+    default("eps", 1e-6 if is_rare else 3e-5)
     return dataclasses.replace(config, **chosen)
 
 

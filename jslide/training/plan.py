@@ -87,7 +87,7 @@ def make_plan(config: Config, data: Dataset) -> Plan:
     return Plan(
         architecture=architecture,
         sampler=_sampler(config, architecture.labels, devices, label_capacity, int(label_counts.max())),
-        optimizer=RowAdam(0.0, config.b1 or 0.0, config.b2, config.eps, config.weight_decay, config.second_moment),
+        optimizer=RowAdam(0.0, config.b1 or 0.0, config.b2 or 0.0, config.eps, config.weight_decay, config.second_moment),
         loss=config.loss,
         dropout=config.dropout or 0.0,
         input_dropout=config.input_dropout or 0.0,

@@ -1,0 +1,75 @@
+"""P@1 against the size of the active set, for LSH and for uniform draws, and the softmax mass that each finds.
+
+    python experiments/sampling.py data/wordnet [--percents 1 2.5 5 10]
+
+The batch is small, so that its true labels leave room for negatives in 1% of the labels. The vote is off.
+The mass is the share of a test row's softmax over its negatives that lies in one active set's drawn labels.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from accuracy import SAMPLERS, split_file
+
+import jslide
+from jslide.command import prepare_jax
+from jslide.config import Config
+from jslide.data.dataset import Dataset
+from jslide.data.sources import read_labelled, read_training
+from jslide.inference.metrics import evaluate
+from jslide.settings import parse_assignments
+from jslide.training.loop import Job, train
+from jslide.training.plan import make_plan
+
+_BATCHES = 8
+
+
+def mass_found(model: jslide.Model, data: Dataset, test: Dataset) -> dict[str, float]:
+    """In percent, beside the share of the labels that were drawn, which is what chance would find."""
+    plan = make_plan(Config.from_settings(model.settings), data)
+    size, table = plan.batch_size, jnp.asarray(model.label_vectors())
+    rows = np.random.default_rng(0).permutation(test.labels.shape[0])[: _BATCHES * size]
+    hidden = jnp.asarray(model.encode(test.features[rows]))
+    tables = jax.jit(plan.sampler.build)(jax.random.key(0), table, hidden)
+    no_labels, sample = jslide.SparseRows.from_padded(jnp.full((size, 1), -1)), jax.jit(plan.sampler.sample)
+    masses, shares = [], []
+    for start in range(0, len(rows) - size + 1, size):
+        batch = hidden[start : start + size]
+        ids = np.asarray(sample(tables, jax.random.key(start), batch, no_labels, jnp.ones(size, bool)).ids)
+        powers = np.exp(batch @ table.T)
+        powers[test.labels[rows[start : start + size], : len(table)].nonzero()] = 0
+        masses.append(np.mean(powers[:, ids[ids != jslide.PAD]].sum(axis=1) / powers.sum(axis=1)))
+        shares.append(np.sum(ids != jslide.PAD) / len(table))
+    return {"mass_found": float(100 * np.mean(masses)), "labels_drawn": float(100 * np.mean(shares))}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--percents", nargs="+", type=float, default=[1, 2.5, 5, 10])
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    prepare_jax()
+    data, schema = read_training(split_file(arguments.folder, "train"), Config())
+    test = read_labelled(split_file(arguments.folder, "test"), schema)
+    common = {"batch_size": 128, "hidden": [512], "epochs": 10, "neighbours": 0} | parse_assignments(arguments.set)
+    for percent in arguments.percents:
+        for sampler in ("lsh", "uniform"):
+            for seed in range(arguments.seeds):
+                own = {"active_labels": round(percent * schema.labels / 100), "seed": seed}
+                model, _ = train(Job(Config.from_settings(common | SAMPLERS[sampler] | own), data, schema))
+                scores = evaluate(model, test)
+                figures = {key: scores[key] for key in ("p@1", "p@5")} | mass_found(model, data, test)
+                line = {"data": arguments.folder.name, "sampler": sampler, "percent": percent, "seed": seed}
+                print(json.dumps(line | {key: round(x, 2) for key, x in figures.items()}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
