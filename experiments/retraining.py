@@ -1,9 +1,9 @@
 """What a model keeps and learns under --init-from.
 
-python experiments/retraining.py DATA_DIR [--seeds 3] [--set key=value ...]
+python experiments/retraining.py DATA_DIR [--share 0.2] [--seeds 3] [--set key=value ...]
 
-Random labels are called new until their rows make a fifth of the training file. A first model is trained on
-the other rows, and then retrained on that fifth. "Old" test rows have no new label, and "new" ones have one.
+Random labels are called new until their rows make that share of the training file. A first model is trained on
+the other rows, and then retrained on these. "Old" test rows have no new label, and "new" ones have one.
 Every model is scored as a network alone, with no neighbours' vote, so that the lines differ only in training.
 """
 
@@ -30,19 +30,17 @@ from jslide.inference.storage import Saved
 from jslide.settings import parse_assignments
 from jslide.training.loop import Job, train
 
-NEW_SHARE = 0.2
-
 
 def part(data: Dataset, rows: np.ndarray) -> Dataset:
     return Dataset(data.features[rows], data.labels[rows])
 
 
-def renumbered(data: Dataset, test: Dataset, seed: int) -> tuple[Dataset, Dataset, int]:
+def renumbered(data: Dataset, test: Dataset, seed: int, share: float) -> tuple[Dataset, Dataset, int]:
     """Both sets with the new labels last, and the number of old labels."""
     order = np.random.default_rng(seed).permutation(data.labels.shape[1])
     data, test = (Dataset(d.features, d.labels[:, order].sorted_indices()) for d in (data, test))
     last_labels = data.labels.indices[data.labels.indptr[1:] - 1]
-    return data, test, int(np.quantile(last_labels, 1 - NEW_SHARE))
+    return data, test, int(np.quantile(last_labels, 1 - share))
 
 
 def has_new(data: Dataset, old_labels: int) -> np.ndarray:
@@ -74,7 +72,7 @@ def models(config: Config, data: Dataset, old_labels: int) -> Iterator[tuple[str
     old = Dataset(old.features, with_width(old.labels, old_labels))
     yield "first model", (first := fit(config, old))
     yield "rehearse=false", fit(dataclasses.replace(config, rehearse=False), new, first)
-    yield "made-up rows", fit(config, new, first)
+    yield "averaged weights", fit(config, new, first)
     yield "kept rows", fit(config, new, first._replace(extras=keep_rows(old, 1, None)))
     yield "from scratch on all rows", fit(config, data)
 
@@ -82,6 +80,7 @@ def models(config: Config, data: Dataset, old_labels: int) -> Iterator[tuple[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, metavar="DATA_DIR", help="holds train.txt and test.txt, or .xz")
+    parser.add_argument("--share", type=float, default=0.2, help="of the rows that are new")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
@@ -89,7 +88,7 @@ def main() -> None:
     results = defaultdict(list)
     for seed in range(arguments.seeds):
         config = Config.from_settings(parse_assignments(arguments.set) | {"seed": seed, "neighbours": 0})
-        data, test, old_labels = renumbered(*files, seed)
+        data, test, old_labels = renumbered(*files, seed, arguments.share)
         for name, model in models(config, data, old_labels):
             results[name].append(scores(model, test, old_labels))
     for name, runs in results.items():

@@ -4,7 +4,7 @@ Format 1, which every later release must resume. `checkpoints/N/` holds:
 
     facts.json  format; settings; unset (the keys left to their defaults); sources (what the data was);
                 devices; progress; arrays (each one's shape and dtype); files (each one's CRC-32); a checksum
-    arrays/     an Orbax tree of the arrays, each under its path: "state.weights.NAME", "state.moments.NAME.I",
+    arrays/     an Orbax tree with each array under its path: "state.weights.NAME", "state.moments.NAME.I",
                 "state.step", any "best.NAME", and the rest of the state and the tables
 
 Only the arrays named there are needed. The others are used if they still fit, and otherwise made anew.

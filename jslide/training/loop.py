@@ -80,11 +80,11 @@ class _Run:
         if job.resume and job.out:
             config = resuming.resumed_config(config, job.out)
             resuming.check_sources(job.out, self._sources)
-        self.lessons = retraining.lessons(job.data, job.row_weights, job.earlier, config)
-        self.config = resolve(retraining.like_earlier(config, job.earlier), self.lessons.data)
+        self.lessons = retraining.lessons(config, job.data, job.row_weights, job.earlier)
+        self.config = resolve(self.lessons.config, self.lessons.data)
         assert self.config.epochs
         self.engine = Engine(self.config, self.lessons.data, self.lessons.row_weights)
-        self.label_counts, self.training_rows = self.lessons.counts()
+        self.label_counts = self.lessons.label_counts()
         self.progress = Progress(self.config.epochs, self.config.epochs)
         self.best: Weights | None = None
         self._split()
@@ -105,8 +105,8 @@ class _Run:
     def finish(self) -> tuple[Model, Progress]:
         progress = self.progress
         with self.report.training(self.config, self.engine.plan, progress), ThreadPoolExecutor(1) as pool:
-            real, weights = self.lessons.real()
-            extras = pool.submit(keep_rows, real, self.config.neighbours or 0, weights)
+            data, weights = self.lessons.data, self.lessons.row_weights
+            extras = pool.submit(keep_rows, data, self.config.neighbours or 0, weights)
             self._epochs()
             if self.refits and not progress.refitting:
                 epochs = progress.best_epoch
@@ -122,11 +122,13 @@ class _Run:
             logger.info(f"Keeping the weights of epoch {progress.best_epoch}, the best in validation.")
             final = validation.copy_to_devices(self.best)
         assert final is not None
+        if self.job.earlier and self.lessons.earlier_share:
+            final = retraining.averaged(final, self.job.earlier, self.lessons.earlier_share)
         return self._model(final, extras.result()), progress
 
     @functools.cached_property
     def _sources(self) -> dict[str, str]:
-        """What tells this run's inputs from any others. Checkpoints hold it, so it is part of their format."""
+        """What tells this run's inputs from any others. It is part of the checkpoints' format."""
         job, start = self.job, "absent"
         if job.earlier:
             first = np.ascontiguousarray(job.earlier.weights["bias_0"], "<f4")
@@ -139,17 +141,17 @@ class _Run:
         }
 
     def _split(self) -> None:
-        config, data, real = self.config, self.lessons.data, self.lessons.real()[0]
+        config, data = self.config, self.lessons.data
         self.rows = self.all_rows = np.arange(data.labels.shape[0], dtype=np.int32)
         self.valid = self.job.valid
         if self.valid is None and config.valid_rows:
-            held = validation.hold_out(real.labels, config.valid_rows, config.seed)
-            if 4 * len(held) >= min(config.valid_rows, real.labels.shape[0] // 2) > 0:
+            held = validation.hold_out(data.labels, config.valid_rows, config.seed)
+            if 4 * len(held) >= min(config.valid_rows, len(self.rows) // 2) > 0:
                 self.valid, self.rows = _subset(data, held), np.delete(self.all_rows, held)
             else:
                 logger.warning("Too few rows can be held out without losing a label, so nothing validates.")
         self.refits = len(self.all_rows) - len(self.rows) > _REFIT_SHARE * len(self.all_rows)
-        some = np.random.default_rng(config.seed).permutation(real.labels.shape[0])[:_WATCHED_ROWS]
+        some = np.random.default_rng(config.seed).permutation(self.rows)[:_WATCHED_ROWS]
         self.watched = self.valid or _subset(data, some)
 
     def _start(self) -> None:
@@ -275,7 +277,7 @@ class _Run:
     def _model(self, weights: Weights, extras: dict[str, Any] | None = None) -> Model:
         settings = dataclasses.replace(self.config, devices=None).settings()
         architecture, schema = self.engine.plan.architecture, self.job.schema
-        return Model(architecture, weights, schema, self.label_counts, self.training_rows, settings, extras)
+        return Model(architecture, weights, schema, self.label_counts, self.lessons.rows, settings, extras)
 
     @contextlib.contextmanager
     def _clock(self, part: str) -> Iterator[None]:

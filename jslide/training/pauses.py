@@ -14,7 +14,7 @@ _LOOK_SECONDS = 0.5  # between pauses, each of which waits for the device
 
 
 class Pauses:
-    """Processes have clocks and signals of their own, so at each pause they agree on the steps to the next."""
+    """Processes have their own clocks and signals, so at each pause they agree on the steps to the next."""
 
     def __init__(self, checkpoint_seconds: float, should_stop: Callable[[], bool]) -> None:
         self._period, self._should_stop = checkpoint_seconds or math.inf, should_stop

@@ -45,7 +45,7 @@ def resumed_config(config: Config, out: Path) -> Config:
 def inherit_settings(
     config: Config, settings: Mapping[str, Any], unset: Collection[str]
 ) -> tuple[Config, list[str]]:
-    """`config` under an earlier run's `settings`, and where it contradicts them. `unset` were its defaults."""
+    """`config` under an earlier run's `settings`, and its conflicts with them. `unset` were defaults then."""
     now, unset_now = config.settings(), unset_keys(config)
     then = {k: v for k, v in {**BEFORE_KEY_EXISTED, **settings}.items() if k in now and k not in FREE_KEYS}
     # A key at its default may have been asked for, so it gives way only to what was a default as well.

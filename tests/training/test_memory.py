@@ -97,7 +97,7 @@ def test_a_container_limit_counts_less_what_is_in_use(tmp_path, monkeypatch):
 def test_a_disk_too_small_for_the_model_is_refused_before_training(make_job, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(ConfigError, match="the model will take .* choose another --out"):
+    with pytest.raises(ConfigError, match=r"the model will take .* choose another --out"):
         train(make_job(out=tmp_path / "new" / "out", should_stop=pytest.fail))
 
 

@@ -85,7 +85,8 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(start, make_job
         assert checkpoint_numbers(out) == [before + (expected != 2)]
         assert expected != 2 or "File too large" in process.log()
 
-    assert status(process := start(*resume)) == 0 and "Resuming" in process.log()
+    process = start(*resume)
+    assert status(process) == 0 and "Resuming" in process.log()
     model, progress = train(make_job(epochs=150))
     np.testing.assert_equal(weights_of(jslide.load(out)), weights_of(model))
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

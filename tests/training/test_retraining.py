@@ -1,0 +1,97 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from scipy import sparse
+
+import jslide
+from jslide import train as command
+from jslide.data.dataset import Dataset
+from jslide.data.synthetic import make_synthetic
+from jslide.inference.metrics import evaluate
+from jslide.inference.neighbours import keep_rows, kept_rows
+from jslide.inference.placement import place
+from jslide.inference.storage import read_model
+from jslide.ops.shards import make_mesh
+from jslide.training import retraining
+from jslide.training.loop import train
+
+OLD_LABELS = 25  # whole groups of the synthetic labels, so that no row has both kinds
+NETWORK = {"hidden": [16], "batch_size": 32, "epochs": 12, "learning_rate": 0.02}
+
+
+def split(data):
+    is_old = data.labels.indices[data.labels.indptr[:-1]] < OLD_LABELS
+    old = Dataset(data.features[is_old], data.labels[is_old][:, :OLD_LABELS])
+    return old, Dataset(data.features[~is_old], data.labels[~is_old])
+
+
+@pytest.fixture(scope="module")
+def parts():
+    return split(make_synthetic(800, 150, 35))
+
+
+@pytest.fixture(scope="module")
+def earlier(make_job, parts, tmp_path_factory):
+    train(make_job(parts[0], **NETWORK))[0].save(folder := tmp_path_factory.mktemp("earlier"))
+    return read_model(folder)
+
+
+def test_old_labels_are_kept_and_new_ones_learned(make_job, parts, earlier):
+    def scores(model):
+        return [evaluate(model, part)["p@1"] for part in split(make_synthetic(800, 150, 35, seed=1))]
+
+    def retrained(earlier, **settings):
+        return train(make_job(parts[1], **NETWORK, earlier=earlier, **settings))[0]
+
+    before = scores(jslide.Model(*earlier))[0]
+    assert scores(retrained(earlier, rehearse=False))[0] < before - 25
+    rehearsed = retrained(earlier._replace(extras=keep_rows(parts[0], 3)), neighbours=3)
+    counts = np.bincount(np.concatenate([part.labels.indices for part in parts]))
+    for model, allowance in [(rehearsed, 4), (retrained(earlier), 10)]:
+        old, new = scores(model)
+        assert old > before - allowance and new > 60
+        assert (model.label_counts.tolist(), model.training_rows) == (counts.tolist(), 800)
+    assert kept_rows(rehearsed.extras, rehearsed.schema).labels.shape == (800, 35)
+
+
+def test_a_row_that_is_given_again_counts_once_with_its_new_labels(make_job, parts, earlier):
+    old = parts[0]
+    again = Dataset(old.features[:10], sparse.csr_matrix(np.eye(10, OLD_LABELS, dtype=np.float32)))
+    lessons = retraining.lessons(make_job().config, again, None, earlier._replace(extras=keep_rows(old, 3)))
+    assert (lessons.data.features != old.features).nnz == 0
+    assert (lessons.data.labels != sparse.vstack([again.labels, old.labels[10:]])).nnz == 0
+
+
+def test_nothing_is_averaged_when_the_new_data_has_the_old(make_job, parts, earlier):
+    assert retraining.lessons(make_job().config, parts[0], None, earlier).earlier_share == 0
+
+
+def test_averaging_on_shards_spares_new_and_unseen_labels(earlier):
+
+    counts = np.where(np.arange(OLD_LABELS) == 13, 0, 1)
+    new = place({"label_table": np.ones((35, 16), np.float32)}, make_mesh(min(3, jax.device_count())))
+    found = np.asarray(retraining.averaged(new, earlier._replace(label_counts=counts), 0.25)["label_table"])
+    expected = np.ones((35, 16))
+    expected[:OLD_LABELS] = np.where(counts[:, None], 0.75 + 0.25 * earlier.weights["label_table"], 1)
+    np.testing.assert_allclose(found[:35], expected, atol=1e-6)
+
+
+def test_words_and_labels_are_matched_by_name(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(command, "prepare_jax", lambda *_: None)
+    monkeypatch.setattr("jslide.training.run._draw", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    old = {"pear": "green sweet", "tomato": "red sauce", "walnut": "hard shell"}
+    new = {"almond": "blanched flakes", "tomato": "ketchup bottle"}  # these sort ahead of the old ones
+    for name, texts in {"old": old, "new": new, "both": old | new}.items():
+        (tmp_path / f"{name}.txt").write_text("".join(f"__label__{k} {v}\n" for k, v in texts.items()))
+    settings = ["--set", "hidden=[16]", "epochs=40", "learning_rate=0.02", "neighbours=0"]
+    command.main(["--train", "old.txt", "--out", "first", *settings])
+    command.main(
+        ["--train", "new.txt", "--test", "both.txt", "--out", "second", "--init-from", "first", *settings]
+    )
+    first, second = jslide.load("first"), jslide.load("second")
+    assert list(second.label_names) == [*old, "almond"]
+    assert second.schema.featurizer.vocabulary[:6] == first.schema.featurizer.vocabulary
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["p@1"] == 100
