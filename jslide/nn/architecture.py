@@ -12,9 +12,10 @@ ROW_WEIGHTS = ("input_table", "label_table", "label_bias")
 class Architecture:
     """Sparse rows, then hidden layers with biases, then one vector a label.
 
-    x is scaled to length 1 if `normalize`. h = act(x @ input_table + bias_0), then for each further layer
-    h = act(h @ kernel_i + bias_i). A label's logit is `scale` times the cosine of h and its row of label_table,
-    or their dot product if `scale` is None; plus its label_bias if `output_bias`.
+    The size of each value of x is raised to `value_power`, and then x is scaled to length 1 if `normalize`.
+    h = act(x @ input_table + bias_0), then for each further layer h = act(h @ kernel_i + bias_i). A label's
+    logit is `scale` times the cosine of h and its row of label_table, or their dot product if `scale` is
+    None; plus its label_bias if `output_bias`.
     """
 
     features: int
@@ -24,6 +25,7 @@ class Architecture:
     scale: float | None = 12.0
     output_bias: bool = False
     normalize: bool = True
+    value_power: float = 1.0
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {"input_table": (self.features, self.hidden[0])}
