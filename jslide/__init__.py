@@ -1,6 +1,6 @@
 """Classifiers over huge label sets, trained with an LSH-sampled softmax.
 
-The names in `__all__` are the public ones. Each is imported at its first use, so `import jslide` starts no JAX.
+The names in `__all__` are the public ones. Each is imported at its first use, so importing starts no JAX.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ _HOMES = {
     "nn.row_table": "RowTable",
     "nn.losses": "decoupled_loss softmax_loss",
     "nn.scoring": "score",
-    "optim": "RowAdam apply_rows merge_rows",
+    "nn.updates": "apply_rows merge_rows",
+    "optim": "RowAdam",
     "ops.sparse": "PAD RowGrad SparseRows",
     "ops.backend": "use_backend",
     "lsh.active": "Active Sampler active_set",

@@ -1,4 +1,4 @@
-"""A 2-D convolutional encoder (NNX) on scikit-learn's digits, under a plain softmax and under the sampled one.
+"""A 2-D convolutional encoder (NNX) on scikit-learn's digits, under a plain softmax and a sampled one.
 
 Ten labels need no sampling: this shows the swap itself. The two steps differ in three lines.
 
@@ -59,6 +59,13 @@ def sampled_step(model: Model, optimizer: nnx.Optimizer, images: jax.Array, digi
     return model, optimizer
 
 
+@jax.jit
+def predict(model: Model, images: jax.Array) -> jax.Array:
+    if isinstance(model.head, jslide.SampledHead):
+        return model.head.top_k(model(images), 1)[0][:, 0]
+    return jnp.argmax(model.head(model(images)), axis=1)
+
+
 def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--epochs", type=int, default=10)
@@ -69,23 +76,22 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     images, digits = (data.images[..., None] / 16).astype(np.float32), data.target
     train, test = train_test_split(np.arange(len(digits)), test_size=497, random_state=0, stratify=digits)
     schedule = optax.linear_schedule(3e-3, 0, given.epochs * len(train) // BATCH)
+
+    @jax.jit(static_argnums=0)
+    def start(sampled: bool) -> tuple:
+        model = Model(sampled, schedule, nnx.Rngs(given.seed))
+        return model, nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
+
     results = {}
     for twin, step in (("sampled", sampled_step), ("full", full_step)):
-        model, rng = (
-            Model(twin == "sampled", schedule, nnx.Rngs(given.seed)),
-            np.random.default_rng(given.seed),
-        )
-        optimizer = nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
+        model, optimizer = start(twin == "sampled")
+        rng = np.random.default_rng(given.seed)
         for _ in range(given.epochs):
             for rows in rng.permutation(train).reshape(-1, BATCH):
                 model, optimizer = step(model, optimizer, images[rows], digits[rows])
             if twin == "sampled":
                 model.head.rebuild()
-        hidden = model(images[test])
-        best = (
-            model.head.top_k(hidden, 1)[0][:, 0] if twin == "sampled" else jnp.argmax(model.head(hidden), 1)
-        )
-        results[twin] = 100 * np.mean(np.asarray(best) == digits[test])
+        results[twin] = 100 * np.mean(np.asarray(predict(model, images[test])) == digits[test])
         print(f"digits, {twin}: test accuracy {results[twin]:.2f}", flush=True)
     return results
 

@@ -37,7 +37,7 @@ class Transformer(nn.Module):
         return nn.Dense(width)(nn.LayerNorm()(x))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@jax.jit(static_argnums=(0, 1), donate_argnums=2)
 def train(encoder: nn.Module, chain: optax.GradientTransformation, state: Any, texts: jax.Array) -> Any:
     """`texts` is [rebuilds, steps, batch, time + 1]."""
 
@@ -59,7 +59,7 @@ def train(encoder: nn.Module, chain: optax.GradientTransformation, state: Any, t
     return jax.lax.scan(stretch, state, texts)[0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def totals(encoder: nn.Module, params: Any, head: jslide.SampledHead, text: jax.Array) -> jax.Array:
     """The words to predict, those predicted rightly, and their cross-entropy over the whole vocabulary."""
     hidden, following = encoder.apply(params, head.table(text[:, :-1])), text[:, 1:]
@@ -73,8 +73,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=["sampled", "full"])
     parser.add_argument("--rate", type=float, default=3e-3)
-    parser.add_argument("--b1", type=float, default=0.9)
-    sizes = {"width": 256, "layers": 2, "length": 32, "batch": 64, "negatives": 2560, "epochs": 3, "seed": 0}
+    sizes = {"width": 256, "layers": 2, "length": 32, "batch": 32, "negatives": 4096, "epochs": 3, "seed": 0}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args(arguments)
@@ -97,16 +96,14 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     schedule = functools.partial(
         optax.warmup_cosine_decay_schedule, 0, warmup_steps=steps // 20, decay_steps=steps
     )
-    encoder, rows = (
-        Transformer(given.layers),
-        jslide.RowAdam(schedule(given.rate), given.b1, eps=1e-6, weight_decay=0.01),
-    )
+    encoder = Transformer(given.layers)
+    rows = jslide.RowAdam(schedule(given.rate), eps=1e-6, weight_decay=0.01)
     chain = optax.chain(
         optax.clip_by_global_norm(1.0), optax.adamw(schedule(given.rate / 3), weight_decay=0.1)
     )
     first, second = jax.random.split(jax.random.key(given.seed))
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @jax.jit(static_argnums=0)
     def start(sampler: jslide.Sampler) -> Any:
         params = encoder.init(first, jnp.zeros((1, given.length, given.width)))
         head = jslide.SampledHead(labels, given.width, rows, sampler=sampler, scale=16, rngs=second)

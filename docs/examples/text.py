@@ -5,7 +5,6 @@ python docs/examples/text.py data/wordnet
 """
 
 import argparse
-import functools
 from pathlib import Path
 
 import jax
@@ -35,7 +34,7 @@ class Model(nnx.Module):
         self, words: int, sampler: jslide.Sampler, labels: int, steps: int, given: argparse.Namespace
     ) -> None:
         rngs = nnx.Rngs(given.seed)
-        rows = jslide.RowAdam(optax.linear_schedule(given.rate, 0, steps), given.b1, eps=1e-5)
+        rows = jslide.RowAdam(optax.linear_schedule(given.rate, 0, steps), eps=1e-5)
         chain = optax.chain(
             optax.clip_by_global_norm(1.0), optax.adamw(optax.linear_schedule(3e-4, 0, steps))
         )
@@ -46,7 +45,7 @@ class Model(nnx.Module):
         self.head = jslide.SampledHead(labels, given.width, rows, sampler=sampler, rngs=rngs)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@jax.jit(donate_argnums=0)
 def train_step(model: Model, words: jax.Array, labels: jax.Array) -> Model:
     def loss(encoder: Encoder, vectors: jax.Array, dropout: nnx.Dropout) -> tuple:
         return model.head.loss(dropout(encoder(vectors, words >= 0)), labels)
@@ -69,7 +68,6 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=["sampled", "full"])
     parser.add_argument("--rate", type=float, default=3e-3)
-    parser.add_argument("--b1", type=float, default=0.9)
     sizes = {
         "width": 256,
         "length": 48,
@@ -94,12 +92,10 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     labels, steps = len(label_ids), given.epochs * len(batches(words["train"], given.batch))
     samplers = {"sampled": jslide.SharedSampler(labels, given.negatives), "full": jslide.FullSampler(labels)}
 
+    start = jax.jit(lambda sampler: Model(len(word_ids), sampler, labels, steps, given), static_argnums=0)
     results = {}
     for twin in [given.only] if given.only else samplers:
-        model, rng = (
-            Model(len(word_ids), samplers[twin], labels, steps, given),
-            np.random.default_rng(given.seed),
-        )
+        model, rng = start(samplers[twin]), np.random.default_rng(given.seed)
         for _ in range(given.epochs):
             # A row with more labels than places gets another choice of them in each epoch.
             chosen = [rng.permutation(ids) if len(ids) > given.places else ids for ids in truth["train"]]

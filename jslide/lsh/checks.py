@@ -67,7 +67,7 @@ def check_sampler(
     for start in range(0, draws, _DRAWS_AT_ONCE):
         true = np.stack([choices[int(2 * start >= draws), np.arange(rows) % 2], np.full(rows, -1)], axis=1)
         positives = SparseRows.from_padded(jnp.asarray(np.where(real[:, None], true, -1)))
-        parts.append(_weights(*jax.device_get((sample(tables, start, positives), positives)), real, labels))
+        parts.append(_weights(sample(tables, start, positives), positives, real, labels))
     for weights in np.concatenate(parts)[:draws].swapaxes(0, 1):
         _check_labels(weights)
         _check_groups(weights)
@@ -115,7 +115,7 @@ def _check_labels(weights: np.ndarray) -> None:
     _require(hits[worst] < _LEAST_HITS or scores[worst] <= _ERRORS, _biased(f"label {worst}", means[worst]))
     _require(
         hits[rarest] >= _LEAST_HITS,
-        f"label {rarest} was active in {hits[rarest]} of {len(weights)} draws. A label that is never drawn is "
+        f"label {rarest} was active in {hits[rarest]} of {len(weights)} draws. One that is never drawn is "
         "a bias. If it is only rare, check with more draws or fewer labels.",
     )
 

@@ -104,7 +104,12 @@ class SampledHead(nnx.Module):
         active = sampler.sample(self._tables.get_value(), self._key(0), fixed, positives, real)
         result = head_gradients(table, bias, self.scale, fixed, active, positives, self._loss)
         value = _with_gradient(flat, result.loss, result.hidden)
-        return value, HeadUpdate(result.table, result.bias, _some_rows(fixed, real))
+        of_bias = result.bias
+        if isinstance(of_bias, RowGrad):
+            of_bias = RowGrad(of_bias.ids, of_bias.values[:, None])
+        elif of_bias is not None:
+            of_bias = of_bias[:, None]
+        return value, HeadUpdate(result.table, of_bias, _some_rows(fixed, real))
 
     def update(self, update: HeadUpdate, *tied: RowGrad) -> None:
         """One step of the optimizer. `tied` are the gradients of any other uses of `table`."""
@@ -118,7 +123,7 @@ class SampledHead(nnx.Module):
         self._queries.set_value(update.queries)
 
     def rebuild(self) -> None:
-        """Renews the sampler's tables from the weights. Stale ones find fewer hard labels, but add no bias."""
+        """Renews the sampler's tables from the weights. Stale ones add no bias, only variance."""
         self._tables.set_value(self._new_tables())
 
     def top_k(self, hidden: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

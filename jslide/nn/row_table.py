@@ -9,9 +9,10 @@ from flax import nnx
 
 from jslide.errors import ConfigError, DataError
 from jslide.nn.targets import as_ids
+from jslide.nn.updates import apply_rows, check_optimizer, merge_rows
 from jslide.ops.embedding import embed, embed_gradient
 from jslide.ops.sparse import PAD, RowGrad, SparseRows, take
-from jslide.optim import RowAdam, apply_rows, merge_rows, to_dense
+from jslide.optim import RowAdam, to_dense
 
 
 class RowTable(nnx.Module):
@@ -35,11 +36,7 @@ class RowTable(nnx.Module):
             raise ConfigError(
                 f"a table needs 1 to {PAD - 1} rows and a width above 0; got {rows} and {width}."
             )
-        if not isinstance(optimizer, RowAdam):
-            raise ConfigError(
-                f"a table's optimizer must be a jslide.RowAdam; got a {type(optimizer).__name__}. "
-                "Keep your Optax chain for the encoder."
-            )
+        check_optimizer(optimizer)
         if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
             raise ConfigError(f"a table's dtype must be float32 or bfloat16; got {jnp.dtype(dtype)}.")
         weights = jax.nn.initializers.normal(float(init_scale))(next_key(rngs), (rows, width), dtype)
@@ -64,10 +61,9 @@ class RowTable(nnx.Module):
         shape = (inputs.row_count, width) if isinstance(inputs, SparseRows) else (*np.shape(inputs), width)
         if np.shape(of_vectors) != shape:
             raise DataError(f"these inputs give vectors of shape {shape}; got {np.shape(of_vectors)}.")
-        of_vectors = jnp.asarray(of_vectors).reshape(-1, width)
         if isinstance(inputs, SparseRows):
-            return embed_gradient(self._checked(inputs), of_vectors, rows)
-        return merge_rows(rows, RowGrad(as_ids(inputs, rows, "inputs").ravel(), of_vectors))
+            return embed_gradient(self._checked(inputs), jnp.asarray(of_vectors), rows)
+        return merge_rows(rows, RowGrad(inputs, of_vectors))
 
     def update(self, gradient: RowGrad | jax.Array, *more: RowGrad | jax.Array) -> None:
         """One step of the optimizer on the sum of the gradients."""

@@ -120,6 +120,17 @@ def test_a_batch_with_no_real_row_gives_zero_and_a_stray_id_nan():
     assert np.isnan(step(head, HIDDEN, ONE + 1, MASK)[1])
 
 
+def test_a_donated_step_makes_no_array_the_size_of_the_table():
+    def start():
+        sampler = jslide.SharedSampler(10**6, 64)
+        return jslide.SampledHead(10**6, WIDTH, ADAM, sampler=sampler, rngs=jax.random.key(0))
+
+    compiled = jax.jit(step, donate_argnums=0).lower(jax.eval_shape(start), HIDDEN, ONE).compile()
+    memory = compiled.memory_analysis()
+    fresh = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    assert fresh < 10**6 * WIDTH * 4 / 8
+
+
 def test_a_saved_head_goes_on_as_if_never_stopped(tmp_path):
     import orbax.checkpoint as ocp
 
@@ -178,11 +189,12 @@ def test_other_kinds_of_key(key):
     assert np.isfinite(step(make(key(0), sampler=SAMPLER), HIDDEN, ONE, MASK)[1])
 
 
-def test_x64_mode(backend):
+def test_x64_mode(lower_for_cuda):
     wanted = step(head := make(sampler=SAMPLER), HIDDEN, ONE, MASK)[1]
     with jax.enable_x64():
         after, loss, gradient = step(head, HIDDEN.astype(np.float64), ONE, MASK)
         close(loss, wanted)
+        assert lower_for_cuda(step, head, HIDDEN, ONE, MASK)
         assert gradient.dtype == jnp.float64
         assert np.isnan(step(head, HIDDEN.astype(np.float64), ONE + 2**32, MASK)[1])
         chex.assert_trees_all_equal_dtypes(after, head, jax.eval_shape(lambda: make(sampler=SAMPLER)))
