@@ -90,7 +90,7 @@ class _Run:
         self._split()
         self._start()
         if job.out:
-            memory.check_disk(self.engine.plan, job.out)
+            memory.check_disk(self.engine.plan, self.lessons.data, self.config, job.out)
             self.checkpoints = Checkpoints(job.out, self.engine)
         if job.resume:
             self.progress, self.best = self.checkpoints.restore()
@@ -123,7 +123,8 @@ class _Run:
             final = validation.copy_to_devices(self.best)
         assert final is not None
         if self.job.earlier and self.lessons.earlier_share:
-            final = retraining.averaged(final, self.job.earlier, self.lessons.earlier_share)
+            counts = self.label_counts - self.lessons.absent_counts
+            final = retraining.averaged(final, self.job.earlier, self.lessons.earlier_share, counts)
         return self._model(final, extras.result()), progress
 
     @functools.cached_property
@@ -145,7 +146,7 @@ class _Run:
         self.rows = self.all_rows = np.arange(data.labels.shape[0], dtype=np.int32)
         self.valid = self.job.valid
         if self.valid is None and config.valid_rows:
-            held = validation.hold_out(data.labels, config.valid_rows, config.seed)
+            held = validation.hold_out(data.labels, config.valid_rows, config.seed, self.lessons.fresh_rows)
             if 4 * len(held) >= min(config.valid_rows, len(self.rows) // 2) > 0:
                 self.valid, self.rows = _subset(data, held), np.delete(self.all_rows, held)
             else:

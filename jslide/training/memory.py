@@ -61,15 +61,16 @@ def check(plan: Plan, data: Dataset, config: Config) -> bool:
     return resident
 
 
-def check_disk(plan: Plan, out: Path) -> None:
+def check_disk(plan: Plan, data: Dataset, config: Config, out: Path) -> None:
     """Before training, since a model that cannot be saved is all lost."""
     shapes = plan.architecture.shapes().items()
     needed = sum(math.prod(shape) * jnp.dtype(plan.dtype_of(name)).itemsize for name, shape in shapes)
+    needed += bool(config.neighbours) * 8 * data.features.nnz  # the kept rows, without their index
     usage = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if path.exists()))
     # A mounted object store may report no size at all.
     if needed > (free := int(processes.gather(usage.free if usage.total else 1 << 62).min())):
         raise ConfigError(
-            f"the model will take {_size(needed)}, and the disk of {out} has {_size(free)} free. "
+            f"the model will take at least {_size(needed)}, and the disk of {out} has {_size(free)} free. "
             "Make room, or choose another --out."
         )
 

@@ -37,6 +37,7 @@ class Lessons:
     row_weights: np.ndarray | None
     absent_counts: np.ndarray | int = 0  # of each label, in the earlier rows that `data` lacks
     absent_rows: int = 0
+    fresh_rows: np.ndarray | None = None  # those that the earlier model has not seen; None for all
 
     def label_counts(self) -> np.ndarray:
         labels = self.data.labels
@@ -55,7 +56,7 @@ def lessons(config: Config, data: Dataset, row_weights: np.ndarray | None, earli
     if earlier is None or not config.rehearse:
         return Lessons(config, data, row_weights)
     if (kept := kept_rows(earlier.extras, earlier.schema)) is not None:
-        return Lessons(config, *_joined(data, row_weights, kept))
+        return _joined(config, data, row_weights, kept)
     # Only the counts of its labels tell how much of the earlier data the new data repeats.
     known, labels = earlier.label_counts, data.labels
     counts = np.bincount(labels.indices[labels.indices < len(known)], minlength=len(known))
@@ -66,32 +67,33 @@ def lessons(config: Config, data: Dataset, row_weights: np.ndarray | None, earli
     return Lessons(config, data, row_weights, np.pad(absent, (0, labels.shape[1] - len(known))), rows)
 
 
-def averaged(weights: Weights, earlier: Saved, share: float) -> Weights:
+def averaged(weights: Weights, earlier: Saved, share: float, counts: np.ndarray) -> Weights:
     """`share` of the earlier weights and the rest of `weights`, which it empties to make room.
 
-    Rows that the earlier model lacks, and labels that it never saw, stay as they are.
+    `counts` are the labels' in the new data. A label that only one of the models saw takes that one's row.
     """
     logger.info(
         f"The earlier model kept no rows to rehearse, so its weights are averaged in, at {share:.0%}."
     )
-    result = {}
+    known, result = earlier.label_counts, {}
+    label_shares = (np.where(counts[: len(known)] > 0, share, 1) * (known > 0)).astype(np.float32)
     for name in list(weights):
         new, parts = weights.pop(name), []
         for shard in new.addressable_shards:
             part, old = np.array(shard.data, np.float32), np.asarray(earlier.weights[name])[shard.index]
             shares = np.full(len(old), share, np.float32)
             if name in ("label_table", "label_bias"):
-                shares *= earlier.label_counts[shard.index[0]] > 0
+                shares = label_shares[shard.index[0]]
             part[: len(old)] += shares.reshape(-1, *[1] * (old.ndim - 1)) * (old - part[: len(old)])
             parts.append(jax.device_put(part.astype(new.dtype, copy=False), shard.device))
         result[name] = jax.make_array_from_single_device_arrays(new.shape, new.sharding, parts)
     return result
 
 
-def _joined(data: Dataset, weights: np.ndarray | None, kept: Dataset) -> tuple[Dataset, np.ndarray | None]:
+def _joined(config: Config, data: Dataset, weights: np.ndarray | None, kept: Dataset) -> Lessons:
     """`data`, then the kept rows that it lacks. A row that is given again has only its new labels."""
-    given = set(_digests(data.features))
-    rows = np.flatnonzero([digest not in given for digest in _digests(kept.features)])
+    given, known = (np.fromiter(_digests(part.features), "S12") for part in (data, kept))
+    rows = np.flatnonzero(~np.isin(known, given))
     logger.info(f"Rehearsing {len(rows):,} rows that the earlier model kept and the new data lacks.")
     features, labels = (
         sparse.vstack([new, with_width(old[rows], new.shape[1])], format="csr")
@@ -99,7 +101,8 @@ def _joined(data: Dataset, weights: np.ndarray | None, kept: Dataset) -> tuple[D
     )
     if weights is not None:
         weights = np.append(weights, np.full(len(rows), weights.mean()))
-    return dataclasses.replace(data, features=features, labels=labels), weights
+    joined = dataclasses.replace(data, features=features, labels=labels)
+    return Lessons(config, joined, weights, fresh_rows=np.flatnonzero(~np.isin(given, known)))
 
 
 def _digests(features: sparse.csr_matrix) -> Iterator[bytes]:

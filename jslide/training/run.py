@@ -22,11 +22,12 @@ from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, load
+from jslide.inference.neighbours import kept_rows
 from jslide.training import folder
 from jslide.training.loop import Job, train
 from jslide.training.progress import Progress
 from jslide.training.report import Report
-from jslide.training.resuming import inherit_settings
+from jslide.training.resuming import describe_data, inherit_settings
 
 logger = logging.getLogger("jslide")
 
@@ -69,6 +70,9 @@ def rescore(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
     counts = np.bincount(job.data.labels.indices, minlength=job.data.labels.shape[1])
     if job.earlier:  # rehearsed rows were counted too
         is_same = counts.shape == model.label_counts.shape and bool((counts <= model.label_counts).all())
+    elif kept := kept_rows(model.extras, model.schema):
+        is_text = job.schema.featurizer is not None
+        is_same = describe_data(kept, is_text) == describe_data(job.data, is_text)
     else:
         is_same = np.array_equal(counts, model.label_counts)
     if not is_same:

@@ -14,12 +14,13 @@ METRIC = "ndcg@5"  # steadier than P@1 on a few rows
 Weights = dict[str, jax.Array]
 
 
-def hold_out(labels: csr_matrix, wanted: int, seed: int) -> np.ndarray:
-    """Up to `wanted` random rows, sorted. Every label keeps at least one row in training."""
+def hold_out(labels: csr_matrix, wanted: int, seed: int, among: np.ndarray | None = None) -> np.ndarray:
+    """Up to `wanted` random rows `among` those given, sorted. Every label keeps a row in training."""
     remaining = np.bincount(labels.indices, minlength=labels.shape[1])
-    wanted, held = min(wanted, labels.shape[0] // 2), []
+    among = np.arange(labels.shape[0]) if among is None else among
+    wanted, held = min(wanted, len(among) // 2), []
     # Where nearly every row has a label of its own, the search is given up.
-    for row in np.random.default_rng([seed, labels.shape[0]]).permutation(labels.shape[0])[: 100 * wanted]:
+    for row in np.random.default_rng([seed, labels.shape[0]]).permutation(among)[: 100 * wanted]:
         own = labels.indices[labels.indptr[row] : labels.indptr[row + 1]]
         if len(own) and remaining[own].min() > 1:
             remaining[own] -= 1

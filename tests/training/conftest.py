@@ -22,6 +22,8 @@ SAMPLED = {
     "batch_size": 23,
     "epochs": 3,
     "learning_rate": 0.03,
+    "scale": 12.0,
+    "dropout": 0.2,
     "neighbours": 0,
     "active_labels": 160,
     "tables": 2,

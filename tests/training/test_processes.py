@@ -107,7 +107,7 @@ def start_two(start):
 
 def test_two_processes_train_stop_and_resume_together(start_two, make_job, data, weights_of, tmp_path):
     out = tmp_path / "out"
-    command = ("--out", "out", "--resume", "--valid", "train.txt", "--set", "epochs=20")
+    command = ("--out", "out", "--resume", "--valid", "train.txt", "--set", "epochs=10")
     first, second = start_two(*command)
     freeze_when(second, lambda: "Epoch" in first.log() or first.poll() is not None)
     second.terminate()
@@ -118,7 +118,7 @@ def test_two_processes_train_stop_and_resume_together(start_two, make_job, data,
     assert (status(first), status(second)) == (0, 0), first.log() + second.log()
     assert "Resuming" in first.log() and "2 x cpu" in first.log()
     assert json.loads(first.output.splitlines()[-1])["p@1"] > 20
-    expected, _ = train(make_job(devices=2, epochs=20, valid=data))
+    expected, _ = train(make_job(devices=2, epochs=10, valid=data))
     for name, weight in weights_of(expected).items():
         np.testing.assert_allclose(jslide.load(out).weights[name], weight, atol=1e-5)
 

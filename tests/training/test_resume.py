@@ -217,7 +217,7 @@ def test_what_is_not_finite_is_never_saved(make_job, out, monkeypatch, saving, r
 
 def test_a_diverging_run_leaves_the_model_that_was_there(make_job, other_data, tmp_path, monkeypatch):
     monkeypatch.setattr("jslide.training.run._draw", lambda *_: None)
-    job = make_job(out=tmp_path, test=other_data)
+    job = make_job(out=tmp_path, test=other_data, neighbours=3)
     result, before = run(job, None), (tmp_path / "model.json").read_bytes()
     with pytest.raises(DivergedError, match="Lower learning_rate"):
         run(make_job(out=tmp_path, learning_rate=1e38, checkpoint_seconds=1000), None)
@@ -225,4 +225,5 @@ def test_a_diverging_run_leaves_the_model_that_was_there(make_job, other_data, t
 
     assert rescore(job, None)["p@1"] == result["p@1"]
     with pytest.raises(ConfigError, match="finished, with other training data; epochs = 3, and now 4"):
-        rescore(make_job(other_data, out=tmp_path, epochs=4), None)
+        scaled = Dataset(job.data.features * 2, job.data.labels)
+        rescore(make_job(scaled, out=tmp_path, epochs=4, neighbours=3), None)

@@ -14,7 +14,7 @@ from jslide.inference.neighbours import keep_rows, kept_rows
 from jslide.inference.placement import place
 from jslide.inference.storage import read_model
 from jslide.ops.shards import make_mesh
-from jslide.training import retraining
+from jslide.training import retraining, validation
 from jslide.training.loop import train
 
 OLD_LABELS = 25  # whole groups of the synthetic labels, so that no row has both kinds
@@ -64,17 +64,26 @@ def test_a_row_that_is_given_again_counts_once_with_its_new_labels(make_job, par
     assert (lessons.data.labels != sparse.vstack([again.labels, old.labels[10:]])).nnz == 0
 
 
+def test_rows_that_the_earlier_model_saw_do_not_validate(make_job, parts, earlier):
+    data = make_synthetic(800, 150, 35)
+    kept = earlier._replace(extras=keep_rows(parts[0], 3))
+    lessons = retraining.lessons(make_job().config, data, None, kept)
+    held = validation.hold_out(lessons.data.labels, 50, 0, lessons.fresh_rows)
+    assert len(held) == 50 and lessons.data.labels[held].indices.min() >= OLD_LABELS
+
+
 def test_nothing_is_averaged_when_the_new_data_has_the_old(make_job, parts, earlier):
     assert retraining.lessons(make_job().config, parts[0], None, earlier).earlier_share == 0
 
 
-def test_averaging_on_shards_spares_new_and_unseen_labels(earlier):
+def test_averaging_on_shards_spares_labels_that_only_one_model_saw(earlier):
 
-    counts = np.where(np.arange(OLD_LABELS) == 13, 0, 1)
+    earlier = earlier._replace(label_counts=(np.arange(OLD_LABELS) != 13).astype(int))
     new = place({"label_table": np.ones((35, 16), np.float32)}, make_mesh(min(3, jax.device_count())))
-    found = np.asarray(retraining.averaged(new, earlier._replace(label_counts=counts), 0.25)["label_table"])
-    expected = np.ones((35, 16))
-    expected[:OLD_LABELS] = np.where(counts[:, None], 0.75 + 0.25 * earlier.weights["label_table"], 1)
+    found = np.asarray(retraining.averaged(new, earlier, 0.25, np.arange(35) != 14)["label_table"])
+    old, expected = earlier.weights["label_table"], np.ones((35, 16))
+    expected[:OLD_LABELS] = 0.75 + 0.25 * old
+    expected[13], expected[14] = 1, old[14]
     np.testing.assert_allclose(found[:35], expected, atol=1e-6)
 
 
@@ -86,7 +95,7 @@ def test_words_and_labels_are_matched_by_name(tmp_path, monkeypatch, capsys):
     new = {"almond": "blanched flakes", "tomato": "ketchup bottle"}  # these sort ahead of the old ones
     for name, texts in {"old": old, "new": new, "both": old | new}.items():
         (tmp_path / f"{name}.txt").write_text("".join(f"__label__{k} {v}\n" for k, v in texts.items()))
-    settings = ["--set", "hidden=[16]", "epochs=40", "learning_rate=0.02", "neighbours=0"]
+    settings = ["--set", "hidden=[16]", "epochs=40", "learning_rate=0.02", "neighbours=3"]
     command.main(["--train", "old.txt", "--out", "first", *settings])
     command.main(
         ["--train", "new.txt", "--test", "both.txt", "--out", "second", "--init-from", "first", *settings]
