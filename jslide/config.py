@@ -47,6 +47,7 @@ class Config(ReadOptions):
     scale: float | None = _key(float, None, _ABOVE_ZERO)  # of the cosine
     output_bias: bool = _key(bool, False)
     normalize: bool = _key(bool, True)  # scale each input row to length 1
+    value_power: float | None = _key(float, None, _ABOVE_ZERO, 1)
     dropout: float | None = _key(float, None, 0, _BELOW_ONE)
     input_dropout: float | None = _key(float, None, 0, _BELOW_ONE)
     init_scale: float = _key(float, 0.01, _ABOVE_ZERO)
@@ -55,8 +56,8 @@ class Config(ReadOptions):
     neighbours: int | None = _key(int, None, 0, 1024)
 
     # Loss and optimizer
-    loss: str = _key(("decoupled", "softmax"), "decoupled")
-    label_weight_power: float = _key(float, 0.5, 0, 1)  # each of a row's n labels weighs n ** -power
+    loss: str = _key(("decoupled", "softmax"), "softmax")
+    label_weight_power: float = _key(float, 0.6, 0, 1)  # each of a row's n labels weighs n ** -power
     epochs: int | None = _key(int, None, 1, 1_000_000)
     batch_size: int | None = _key(int, None, 1, 1 << 20)
     learning_rate: float | None = _key(float, None, _ABOVE_ZERO)

@@ -31,7 +31,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
 
     `hidden`, `epochs`, `batch_size`, `learning_rate`, `dropout` and `active_labels` are the config keys of
     those names, and None derives them from the data. `settings` holds any other keys of training, as in
-    `{"loss": "softmax"}`. `threshold` is the probability from which `predict` gives a label, where rows have
+    `{"head": "dot"}`. `threshold` is the probability from which `predict` gives a label, where rows have
     several; None gives each row its best label, and any others from 0.5.
 
     After `fit`, `model_` is the `jslide.Model`, whose label ids are places in `classes_`, and `history_` has
@@ -135,7 +135,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
 
     def _config(self) -> Config:
         if not isinstance(self.settings, Mapping | None):
-            raise ConfigError(f'settings must be a dict, as in {{"loss": "softmax"}}; got {self.settings!r}.')
+            raise ConfigError(f'settings must be a dict, as in {{"head": "dot"}}; got {self.settings!r}.')
         settings = dict(self.settings or {})
         for key in settings:
             if key in FILE_KEYS:

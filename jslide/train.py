@@ -143,6 +143,7 @@ def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Confi
         "head": "dot" if shape.scale is None else "cosine",
         "output_bias": shape.output_bias,
         "normalize": shape.normalize,
+        "value_power": shape.value_power,
     }
     for key, value in network.items():
         if key in given and getattr(config, key) not in (value, None):

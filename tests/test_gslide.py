@@ -50,7 +50,7 @@ def test_the_wordnet_config_is_the_same_algorithm():
     assert not is_gslide(settings)
     ours, theirs = Config.from_settings(settings).settings(), Config(**translate(shipped())).settings()
     assert {key for key in ours if ours[key] != theirs[key]} == {
-        *("train", "test", "features", "labels", "active_labels"),
+        *("train", "test", "features", "labels", "active_labels", "min_active_labels"),
         *("digits", "overlapping_digits", "learning_rate", "epochs"),
     }
 

@@ -43,16 +43,29 @@ def cut_batches(totals: Sequence[np.ndarray], capacities: Sequence[int], batch_s
 
 
 def unit_rows(matrix: csr_matrix) -> csr_matrix:
-    """Each row scaled to length 1. Rows of zeros stay so, and `matrix` is not changed."""
+    return network_inputs(matrix, 1.0, normalize=True)
+
+
+def network_inputs(matrix: csr_matrix, power: float, normalize: bool) -> csr_matrix:
+    """sign(x) * |x| ** power, and then each row scaled to length 1 if `normalize`.
+
+    Rows of zeros stay so, and `matrix` is not changed. With nothing to do, it is the result.
+    """
+    if power == 1 and not normalize:
+        return matrix
     offsets, values = matrix.indptr, np.empty(matrix.nnz, np.float32)
 
     def scale(rows: tuple[int, int]) -> None:
         bounds = offsets[rows[0] : rows[1] + 1]
-        counts = np.diff(bounds)
-        counts, starts = counts[counts > 0], bounds[:-1][counts > 0] - bounds[0]
         part = matrix.data[bounds[0] : bounds[-1]]
-        lengths = np.sqrt(np.add.reduceat(np.square(part, dtype=np.float64), starts))
-        values[bounds[0] : bounds[-1]] = part / np.repeat(np.where(lengths > 0, lengths, 1), counts)
+        if power != 1:
+            part = np.copysign(np.abs(part) ** float(power), part)
+        if normalize:
+            counts = np.diff(bounds)
+            counts, starts = counts[counts > 0], bounds[:-1][counts > 0] - bounds[0]
+            lengths = np.sqrt(np.add.reduceat(np.square(part, dtype=np.float64), starts))
+            part = part / np.repeat(np.where(lengths > 0, lengths, 1), counts)
+        values[bounds[0] : bounds[-1]] = part
 
     cuts = np.searchsorted(offsets, np.arange(0, matrix.nnz, _BLOCK_ENTRIES), side="right") - 1
     cuts = np.unique(np.append(cuts, matrix.shape[0])).tolist()

@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 from jslide.data import batches
-from jslide.data.batches import batch_capacity, cut_batches, running_totals, unit_rows
+from jslide.data.batches import batch_capacity, cut_batches, network_inputs, running_totals, unit_rows
 
 LENGTHS = {
     "even": lambda rng, n: np.full(n, 7),
@@ -54,3 +54,12 @@ def test_unit_rows_scales_any_size_of_value_and_leaves_zeros(block, monkeypatch)
     expected = [[0, 0], [0.6, 0.8], [0, 0], [0.6, -0.8], [0.6, 0.8], [0, 0], [0, 0]]
     np.testing.assert_allclose(unit_rows(matrix).toarray(), expected, rtol=1e-6)
     np.testing.assert_array_equal(matrix.toarray(), dense)
+
+
+@pytest.mark.parametrize(
+    ("power", "normalize", "row"), [(0.5, False, [3, -4]), (0.5, True, [0.6, -0.8]), (1, False, [9, -16])]
+)
+def test_values_keep_their_sign_under_a_power_and_are_scaled_after_it(power, normalize, row):
+    matrix = sparse.csr_matrix(np.array([[0, 0], [9, -16]], np.float32))
+    np.testing.assert_allclose(network_inputs(matrix, power, normalize).toarray(), [[0, 0], row], rtol=1e-6)
+    assert matrix.data.tolist() == [9, -16]
