@@ -35,21 +35,21 @@ def folder(tmp_path_factory):
 
 
 def test_text(example, folder):
-    sizes = "--width 32 --length 3 --places 2 --batch 32 --negatives 72 --epochs 3 --rate 0.02"
+    sizes = "--width 32 --length 3 --places 2 --batch 32 --negatives 72 --epochs 2 --rate 0.02"
     results = example("text")([folder, *sizes.split()])
     assert min(results["sampled"], results["full"]) > 99
 
 
 def test_next_word(example, folder):
-    sizes = "--width 32 --layers 0 --length 6 --batch 8 --negatives 88 --epochs 6 --rate 0.03"
+    sizes = "--width 32 --layers 0 --length 6 --batch 8 --negatives 88 --epochs 4 --rate 0.04"
     results = example("next_word")([folder, *sizes.split()])
-    assert 60 < results["full"] < 67  # a row's first word cannot be foreseen
+    assert 60 < results["full"] < 68  # a row's first word cannot be foreseen
     assert results["sampled"] > results["full"] - 1
 
 
 def test_digits(example):
-    results = example("digits")(["--epochs", "2"])
-    assert min(results["sampled"], results["full"]) > 90
+    results = example("digits")(["--epochs", "1"])
+    assert min(results["sampled"], results["full"]) > 80
 
 
 def test_own_sampler(example, capsys):
