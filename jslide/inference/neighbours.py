@@ -1,4 +1,4 @@
-"""The vote of a row's nearest training rows, which is added to the network's logits. This file imports no JAX.
+"""The vote of a row's nearest training rows, which adds to the network's logits. This file imports no JAX.
 
 A hidden vector blurs rare features, and the training rows keep them. The rows, their index and the rule's
 constants are among a model's extras, so that every release scores a saved model alike.
@@ -18,39 +18,63 @@ from jslide.data.matrices import make_csr
 from jslide.data.parallel import ordered_map
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError
+from jslide.inference.cues import build_cues, strongest_cues
 from jslide.inference.row_index import RowIndex, build_index, largest, nearest_rows, rows_between
 
 _RULE = "vote_rule"
 _KEPT = ("kept_values", "kept_features", "kept_feature_offsets", "kept_labels", "kept_label_offsets")
 _INDEX = tuple(f"index_{field}" for field in RowIndex._fields)
+_CUES = ("cue_values", "cue_labels", "cue_offsets")
+_ALL_POSTINGS = 1 << 28  # rows times a row's budget: small data can afford a closer search
+_LEAST_POSTINGS, _MOST_POSTINGS = 2048, 16_384
+_IDF_POWER = 0.6
+_SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
 _BLOCK_VALUES = 1 << 22  # the most that a block's scratch arrays should hold
 
 
 class Rule(NamedTuple):
-    """The neighbour at rank r, from 0, gives each of its labels 1 / (rank_offset + r) votes.
+    """A label's bonus is `weight * log(1 + votes / floor) + cue_weight * cue`.
 
-    A label's bonus is `weight * log(1 + votes / floor)`. It is never negative, and 0 without votes, so the
-    best labels are all among the network's best and those with votes.
+    The neighbour at rank r, from 0, gives each of its n labels `exp(-damping * cosine) * (n / mean n) **
+    -sharing / (rank_offset + r)` votes. A bonus is never negative, so the best labels are all among the
+    network's best and those with a bonus. The constants were chosen on rows held out of training files.
     """
 
     neighbours: int
-    postings: int = 2048  # the most that a row reads of the index
-    labels: int = 64  # only this many, those with the most votes, get a bonus
-    rank_offset: float = 5.0
-    weight: float = 0.8
-    floor: float = 0.1
+    postings: int  # the most that a row reads of the index
+    labels: int = 64  # only this many get their bonus, the largest
+    rank_offset: float = 6.0
+    damping: float = 1.5  # the network already favours the labels of very close rows
+    sharing: float = 0.25
+    weight: float = 1.0
+    floor: float = 0.025
+    cue_weight: float = 2.5
+
+
+def default_neighbours(features: csr_matrix) -> int:
+    """0 for dense rows, such as embeddings, which have no rare features for an inverted index to use."""
+    return 0 if _is_dense(features) else 50
 
 
 def keep_rows(data: Dataset, neighbours: int | None, row_weights: np.ndarray | None = None) -> dict[str, Any]:
-    """The extras with which a model counts votes. They share `data`'s arrays. Rows of weight 0 do not vote."""
+    """The extras with which a model counts votes. They share `data`'s arrays. A weight of 0 bars a row."""
     if not neighbours:
         return {}
-    rule, x, y = Rule(neighbours), data.features, data.labels
+    x, y = (rows_between(matrix, 0, matrix.shape[0]) for matrix in (data.features, data.labels))
+    rule = Rule(neighbours, min(max(_ALL_POSTINGS // max(x.shape[0], 1), _LEAST_POSTINGS), _MOST_POSTINGS))
+    if _is_dense(x):
+        rule, weights = (
+            rule._replace(damping=0, weight=0.5, floor=0.1, cue_weight=0),
+            np.ones(x.shape[1], np.float32),
+        )
+    else:
+        weights = _feature_weights(x)
     voters = np.ones(x.shape[0], bool) if row_weights is None else np.asarray(row_weights) > 0
-    x, y = (make_csr(m.data[: m.nnz], m.indices[: m.nnz], m.indptr, m.shape[1]) for m in (x, y))
-    arrays = x.data, x.indices, x.indptr, y.indices, y.indptr, *build_index(x, voters, rule.postings)
-    return {_RULE: np.array(rule, np.float64), **dict(zip(_KEPT + _INDEX, arrays, strict=True))}
+    index = build_index(x, weights, voters, rule.postings)
+    cues = build_cues(index, y, rule.postings if rule.cue_weight else 0)
+    arrays = x.data, x.indices, x.indptr, y.indices, y.indptr, *index, cues.data, cues.indices, cues.indptr
+    return {_RULE: np.array(rule, np.float64), **dict(zip(_KEPT + _INDEX + _CUES, arrays, strict=True))}
 
 
 def kept_rows(extras: Mapping[str, Any], schema: Schema) -> Dataset | None:
@@ -80,12 +104,17 @@ def with_neighbours(extras: Mapping[str, Any], neighbours: int) -> dict[str, Any
 class Voters:
     """A model's training rows. Threads may share them."""
 
-    def __init__(self, rule: Rule, rows: Dataset, index: RowIndex) -> None:
-        self.rule, self._rows, self._index = rule, rows, index
+    def __init__(self, rule: Rule, rows: Dataset, index: RowIndex, cues: csr_matrix) -> None:
+        self.rule, self._rows, self._index, self._cues = rule, rows, index, cues
         count, features = rows.features.shape
         _check_rows("postings", index.places, index.offsets, len(index.shares), len(index.order))
         _check_rows("order", index.order, np.array([0, len(index.order)]), len(index.order), count)
-        if (len(index.offsets), len(index.lengths), rows.labels.shape[0]) != (2 * features + 1, count, count):
+        _check_rows("cues", cues.indices, cues.indptr, len(cues.data), rows.labels.shape[1])
+        lists, sizes = (
+            {len(index.offsets) - 1, cues.shape[0], 2 * len(index.weights)},
+            {len(index.lengths), rows.labels.shape[0]},
+        )
+        if (lists, sizes) != ({2 * features}, {count}):
             raise ValueError("the kept rows and their index have sizes that do not fit each other")
         self._compared = 2 * rule.neighbours
         each = max(rule.postings, self._compared * (rows.features.nnz + rows.labels.nnz) // max(count, 1))
@@ -98,7 +127,9 @@ class Voters:
         neighbours, postings, labels, *constants = extras[_RULE].tolist()
         rule, rows = Rule(int(neighbours), int(postings), int(labels), *constants), kept_rows(extras, schema)
         assert rows
-        return cls(rule, rows, RowIndex(*(np.asarray(extras[name]) for name in _INDEX)))
+        index = RowIndex(*(np.asarray(extras[name]) for name in _INDEX))
+        values, ids, offsets = (np.asarray(extras[name]) for name in _CUES)
+        return cls(rule, rows, index, make_csr(values, ids, offsets, schema.labels))
 
     def bonuses(self, features: csr_matrix, spans: Iterable[tuple[int, int]]) -> Iterator[list[csr_matrix]]:
         """For each span of rows, their [rows, labels] bonuses in consecutive blocks. Threads work ahead."""
@@ -117,10 +148,29 @@ class Voters:
             self._index, rows.features, queries, rule.neighbours, rule.postings, self._compared
         )
         ranks = np.arange(near.nnz) - np.repeat(near.indptr[:-1], np.diff(near.indptr))
-        near.data = (1 / (rule.rank_offset + ranks)).astype(np.float32)
-        votes = largest(near @ rows.labels, rule.labels, ordered=False)
-        votes.data = rule.weight * np.log1p(votes.data / rule.floor)
-        return votes
+        sizes = np.maximum(rows.labels.indptr[near.indices + 1] - rows.labels.indptr[near.indices], 1)
+        shares = (sizes * (rows.labels.shape[0] / max(rows.labels.nnz, 1))) ** -rule.sharing
+        near.data = (np.exp(-rule.damping * near.data) * shares / (rule.rank_offset + ranks)).astype(
+            np.float32
+        )
+        votes, cues = near @ rows.labels, strongest_cues(self._cues, queries)
+        votes.data, cues.data = rule.weight * np.log1p(votes.data / rule.floor), rule.cue_weight * cues.data
+        return largest(votes + cues, rule.labels, ordered=False)
+
+
+def _is_dense(features: csr_matrix) -> bool:
+    return 4 * features.nnz > features.shape[0] * features.shape[1]
+
+
+def _feature_weights(features: csr_matrix) -> np.ndarray:
+    """The power of the inverse document frequency that the values' roots lack. TF-IDF has some already."""
+    rows, width = features.shape
+    log_idf = np.log1p(np.log((1 + rows) / (1 + np.bincount(features.indices, minlength=width))))
+    sample = slice(None, None, features.nnz // _SAMPLE_VALUES + 1)
+    values, ids = features.data[sample], features.indices[sample]
+    x, y = log_idf[ids[values != 0]], np.log(np.abs(values[values != 0]), dtype=np.float64)
+    present = np.clip(np.mean((x - x.mean()) * y) / (x.var() + 1e-9), 0, 1) if len(x) else 0
+    return np.exp((_IDF_POWER - present / 2) * (log_idf - log_idf.max())).astype(np.float32)
 
 
 def _check_rows(name: str, ids: np.ndarray, offsets: np.ndarray, size: int, width: int) -> None:

@@ -1,6 +1,7 @@
 """An inverted index that finds a row's nearest rows by cosine, in bounded time. This file imports no JAX.
 
-Each feature has two lists of postings, for the rows in which it is positive and negative, largest share first.
+A cosine is taken of the signed square roots of the values, each times its feature's weight.
+Each feature has two lists of postings, for the rows where it is positive and negative, largest share first.
 A query reads the heads of its lists, up to a budget, and the rows that lead by then are compared in full.
 A query's answer does not depend on which others it is asked with.
 """
@@ -14,26 +15,29 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.batches import unit_rows
-from jslide.data.matrices import make_csr, offsets_of
+from jslide.data.matrices import RowStack, make_csr, offsets_of
 from jslide.data.parallel import ordered_map
 
 _BLOCK_VALUES = 1 << 20
 _SHARE_BITS = 16  # of a posting's value, which only picks the rows to compare
+_FOCUS = 6  # a value claims the budget by this power of its size. 2 found fewer of the true neighbours
+_FRACTIONS = 1 << 24
 _ROUNDS = 4  # in which what short lists leave of the budget is handed to the others
 
 
 class RowIndex(NamedTuple):
     """Postings name a row by its place in a fixed shuffle, so that ties do not favour one end of a file."""
 
+    weights: np.ndarray  # [features] float32, at most 1
     order: np.ndarray  # [places] int32: the row at each place
-    lengths: np.ndarray  # [rows] float64: each row's Euclidean length
+    lengths: np.ndarray  # [rows] float64: each weighted row's Euclidean length
     offsets: np.ndarray  # [2 * features + 1] int32: where each list starts
     places: np.ndarray  # [postings] int32
-    shares: np.ndarray  # [postings] float32: the value's size over its row's length
+    shares: np.ndarray  # [postings] float32: the weighted value's size over its row's length
 
 
-def build_index(rows: csr_matrix, wanted: np.ndarray, budget: int) -> RowIndex:
-    """Of the rows that `wanted` marks. No list is longer than `budget`, since no query could read the rest."""
+def build_index(rows: csr_matrix, weights: np.ndarray, wanted: np.ndarray, budget: int) -> RowIndex:
+    """Of the rows that `wanted` marks. A list stops at `budget`, since no query could read the rest."""
     count, lists = rows.shape[0], 2 * rows.shape[1]
     order = np.random.default_rng(0).permutation(np.flatnonzero(wanted)).astype(np.int32)
     place_of, lengths = np.zeros(count, np.uint64), np.zeros(count, np.float64)
@@ -44,11 +48,11 @@ def build_index(rows: csr_matrix, wanted: np.ndarray, budget: int) -> RowIndex:
     top, keys = (1 << share_bits) - 1, np.empty(rows.nnz, np.uint64)
 
     def write_keys(span: tuple[int, int]) -> None:
-        part, own = rows_between(rows, *span), slice(*span)
+        part, own = _weighted(rows_between(rows, *span), weights), slice(*span)
         sizes, key = np.diff(part.indptr), keys[rows.indptr[span[0]] : rows.indptr[span[1]]]
         lengths[own] = np.sqrt(_row_sums(np.square(part.data, dtype=np.float64), part.indptr))
         shares = np.abs(part.data) * np.repeat(top / np.where(lengths[own] > 0, lengths[own], 1), sizes)
-        key[:] = np.where(np.repeat(wanted[own], sizes) & (part.data != 0), _lists_of(part), lists)
+        key[:] = np.where(np.repeat(wanted[own], sizes) & (part.data != 0), lists_of(part), lists)
         key <<= share_bits
         key |= np.maximum(top - shares, 0).astype(np.uint64)
         key <<= place_bits
@@ -69,17 +73,17 @@ def build_index(rows: csr_matrix, wanted: np.ndarray, budget: int) -> RowIndex:
 
     cuts = np.searchsorted(offsets, np.arange(_BLOCK_VALUES, offsets[-1], _BLOCK_VALUES)).tolist()
     list(ordered_map(write_postings, itertools.pairwise([0, *cuts, lists])))
-    return RowIndex(order, lengths, offsets.astype(np.int32), places, shares)
+    return RowIndex(weights, order, lengths, offsets.astype(np.int32), places, shares)
 
 
 def nearest_rows(
     index: RowIndex, rows: csr_matrix, queries: csr_matrix, count: int, budget: int, compared: int
 ) -> csr_matrix:
     """[queries, rows]: the positive cosines of up to `count` rows for each query, stored nearest first."""
-    queries = unit_rows(queries)
+    queries = unit_rows(_weighted(queries, index.weights))
     leaders = largest(_partial_cosines(index, queries, budget), compared, ordered=False)
     found = index.order[leaders.indices]
-    cosines = _dots(queries, rows[found], leaders.indptr, index.lengths[found])
+    cosines = _dots(queries, index.weights, rows[found], leaders.indptr, index.lengths[found])
     best = largest(make_csr(cosines, leaders.indices, leaders.indptr, len(index.order)), count)
     return make_csr(best.data, index.order[best.indices], best.indptr, rows.shape[0])
 
@@ -88,6 +92,11 @@ def largest(matrix: csr_matrix, count: int, ordered: bool = True) -> csr_matrix:
     """Each row's `count` largest positive float32 values, stored largest first. Ties go to higher columns."""
     sizes = np.diff(matrix.indptr)
     width = max(int(sizes.max(initial=0)), 1)
+    if len(sizes) > 1 and len(sizes) * width > max(4 * matrix.nnz, _BLOCK_VALUES):  # mostly padding
+        stack = RowStack()
+        for span in itertools.pairwise((0, len(sizes) // 2, len(sizes))):
+            stack.append(largest(rows_between(matrix, *span), count, ordered))
+        return stack.finish(matrix.shape[1])
     # Positive floats are ordered as their bits are, so one integer holds a value and its column.
     keys = np.zeros((len(sizes), width), np.int64)
     pairs = np.left_shift(matrix.data.view(np.int32), 32, dtype=np.int64)
@@ -112,7 +121,7 @@ def rows_between(matrix: csr_matrix, start: int, stop: int) -> csr_matrix:
 
 def _partial_cosines(index: RowIndex, queries: csr_matrix, budget: int) -> csr_matrix:
     """[queries, places]: what the postings that each query reads add up to."""
-    lists = _lists_of(queries)
+    lists = lists_of(queries)
     starts = index.offsets[lists]
     reads = _share_out(budget, queries, index.offsets[lists + 1] - starts)
     ends = offsets_of(reads)
@@ -123,8 +132,8 @@ def _partial_cosines(index: RowIndex, queries: csr_matrix, budget: int) -> csr_m
 
 
 def _share_out(budget: int, queries: csr_matrix, available: np.ndarray) -> np.ndarray:
-    """The postings to read for each value: in proportion to its square, and `budget` a query at most."""
-    sizes, claims = np.diff(queries.indptr), np.square(queries.data, dtype=np.float64)
+    """The postings to read for each value: `budget` a query at most."""
+    sizes, claims = np.diff(queries.indptr), np.square(queries.data, dtype=np.float64) ** (_FOCUS // 2)
     whole = available == 0
     for _ in range(_ROUNDS):
         left = budget - _row_sums(np.where(whole, available, 0), queries.indptr)
@@ -132,24 +141,41 @@ def _share_out(budget: int, queries: csr_matrix, available: np.ndarray) -> np.nd
         reads = np.where(whole, available, np.minimum(claims * np.repeat(rates, sizes), available))
         whole = reads >= available
     fits = np.repeat(_row_sums(available, queries.indptr) <= budget, sizes)
-    return np.where(fits, available, reads).astype(np.int32)
+    # Fractions are carried along a row, in integers so that no other row affects the rounding.
+    totals = offsets_of((np.where(fits, available, reads) * _FRACTIONS).astype(np.int64))
+    before = np.repeat(totals[queries.indptr[:-1]], sizes)
+    return (totals[1:] - before) // _FRACTIONS - (totals[:-1] - before) // _FRACTIONS
 
 
-def _dots(queries: csr_matrix, rows: csr_matrix, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each of `rows` times its query, over its length. Query q has those from `offsets[q]` up to the next's."""
+def _dots(
+    queries: csr_matrix, weights: np.ndarray, rows: csr_matrix, offsets: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
+    """Each of `rows`, once weighted, times its query, over its length. A query's rows start at its offset."""
     # The queries are made dense over just the features that they use. Column 0 stands for all the others.
     used, own = np.unique(queries.indices, return_inverse=True)
     columns, width = np.zeros(queries.shape[1], np.int32), len(used) + 1
     columns[used] = np.arange(1, width)
     firsts = np.arange(queries.shape[0], dtype=np.int32) * width
     dense = np.zeros(len(firsts) * width, np.float32)
-    dense[np.repeat(firsts, np.diff(queries.indptr)) + own + 1] = queries.data
+    dense[np.repeat(firsts, np.diff(queries.indptr)) + own + 1] = queries.data * weights[queries.indices]
     cells = columns.take(rows.indices)
     cells += np.repeat(firsts, np.diff(rows.indptr[offsets]))
-    return np.minimum(make_csr(rows.data, cells, rows.indptr, len(dense)) @ dense / lengths, 1)
+    return np.minimum(make_csr(_roots(rows.data), cells, rows.indptr, len(dense)) @ dense / lengths, 1)
 
 
-def _lists_of(matrix: csr_matrix) -> np.ndarray:
+def _weighted(matrix: csr_matrix, weights: np.ndarray) -> csr_matrix:
+    return make_csr(
+        _roots(matrix.data) * weights[matrix.indices], matrix.indices, matrix.indptr, matrix.shape[1]
+    )
+
+
+def _roots(values: np.ndarray) -> np.ndarray:
+    roots = np.abs(values)
+    return np.copysign(np.sqrt(roots, out=roots), values, out=roots)
+
+
+def lists_of(matrix: csr_matrix) -> np.ndarray:
+    """The list of postings that each stored value belongs to."""
     return 2 * matrix.indices.astype(np.int64) + (matrix.data < 0)
 
 

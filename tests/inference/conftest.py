@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from jslide.data.arrays import as_features
+from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.inference.model import Model
+from jslide.inference.neighbours import keep_rows
 from jslide.nn.architecture import Architecture
 
 COSINE = Architecture(features=41, labels=301, hidden=(16,))
@@ -58,6 +61,27 @@ def dense_logits():
         return scores + weights.get("label_bias", 0)
 
     return logits
+
+
+@pytest.fixture(scope="session")
+def training_rows():
+    """Their labels are 40 of the model's, spread over its ids. Feature 3 names one of them."""
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=(90, COSINE.features)) * (rng.random((90, COSINE.features)) < 0.2)
+    y = np.zeros((90, COSINE.labels))
+    y[:, 20:300:7] = rng.random((90, 40)) < 0.05
+    y[:, 20] = x[:, 3] > 0
+    return Dataset(as_features(x), as_features(y))
+
+
+@pytest.fixture(scope="session")
+def make_voting(make_model, training_rows):
+    return lambda: make_model(extras=keep_rows(training_rows, 45))
+
+
+@pytest.fixture(scope="session")
+def voting(make_voting):
+    return make_voting()
 
 
 @pytest.fixture(scope="session")

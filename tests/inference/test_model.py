@@ -158,10 +158,11 @@ def test_shards_give_the_same_answers(
         load(tmp_path / "one", 99)
 
 
-def test_threads_and_mixed_sizes_share_a_few_compilations(model, X, dense_logits, assert_best):
+def test_threads_and_mixed_sizes_share_a_few_compilations(voting, make_voting, X, assert_best):
     rng = np.random.default_rng(0)
     calls = [(rng.integers(13, size=int(600 ** rng.random())), int(rng.integers(1, 9))) for _ in range(1000)]
-    shared, logits = with_weights(model, model.weights), dense_logits(model, X)
+    shared, (ids, scores) = make_voting(), voting.predict(X, 301)
+    logits = np.take_along_axis(scores, np.argsort(ids), axis=1)
     before = programs.encode._cache_size() + programs.search._cache_size()
 
     def call(job):
@@ -172,7 +173,7 @@ def test_threads_and_mixed_sizes_share_a_few_compilations(model, X, dense_logits
         list(pool.map(call, calls))
     after = programs.encode._cache_size() + programs.search._cache_size()
     assert after - before <= 8
-    with_weights(model, model.weights).predict(X)
+    make_voting().predict(X)
     assert programs.encode._cache_size() + programs.search._cache_size() == after
 
 

@@ -1,0 +1,51 @@
+"""Labels that one feature gives away, as a rare word does that names them. This file imports no JAX."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.data.matrices import RowStack, keep_values, make_csr, offsets_of
+from jslide.data.parallel import ordered_map
+from jslide.inference.row_index import RowIndex, largest, lists_of, rows_between
+
+_LEAST_CUE = 0.05
+_MOST_LABELS = 8  # for each feature
+_BLOCK_PAIRS = 1 << 20
+_NORM = 8  # a row's features often repeat one another, so their cues add up to little more than the largest
+
+
+def build_cues(index: RowIndex, labels: csr_matrix, budget: int) -> csr_matrix:
+    """[lists, labels]: (n - 1) / (m + 1), where n of a list's m rows have the label.
+
+    A list that was cut off at `budget` has none.
+    """
+    lists = make_csr(index.shares, index.places, index.offsets, len(index.order))
+    labels, stack = labels[index.order], RowStack()
+
+    def count(span: tuple[int, int]) -> csr_matrix:
+        part = rows_between(lists, *span)
+        sizes = np.diff(part.indptr)
+        useful = (sizes > 1) & (sizes < budget)
+        places = part.indices[np.repeat(useful, sizes)]
+        cues = make_csr(None, places, offsets_of(sizes * useful), part.shape[1]) @ labels
+        cues.data = (cues.data - 1) / np.repeat((sizes + 1).astype(np.float32), np.diff(cues.indptr))
+        return largest(keep_values(cues, cues.data >= _LEAST_CUE, cues.shape[1]), _MOST_LABELS)
+
+    step = max(_BLOCK_PAIRS * len(index.order) // max(labels.nnz, len(index.order), 1), 1)
+    cuts = np.searchsorted(lists.indptr, np.arange(step, lists.nnz, step)).tolist()
+    for block in ordered_map(count, itertools.pairwise(sorted({0, *cuts, lists.shape[0]}))):
+        stack.append(block)
+    return stack.finish(labels.shape[1])
+
+
+def strongest_cues(cues: csr_matrix, queries: csr_matrix) -> csr_matrix:
+    """[queries, labels], from 0 to 1: a soft maximum over each query's features."""
+    own = cues[lists_of(queries)]
+    own.data **= _NORM
+    present = (queries.data != 0).astype(np.float32)
+    found = make_csr(present, np.arange(queries.nnz), queries.indptr, queries.nnz) @ own
+    found.data = np.minimum(found.data ** (1 / _NORM), 1)
+    return found
