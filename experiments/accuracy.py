@@ -41,14 +41,25 @@ def run(folder: Path, samplers: list[str], seeds: int, settings: dict[str, Any])
     test = read_labelled(split_file(folder, "test"), schema)
     for sampler in samplers:
         for seed in range(seeds):
-            config = Config.from_settings(SAMPLERS[sampler] | settings | {"seed": seed, "test_each_epoch": True})
+            config = Config.from_settings(
+                SAMPLERS[sampler] | settings | {"seed": seed, "test_each_epoch": True}
+            )
             model, progress = train(Job(config, data, schema, test=test))
             scores = evaluate(model, test)
-            line = {"data": folder.name, "sampler": sampler, "seed": seed, "device": jax.devices()[0].device_kind}
+            line = {
+                "data": folder.name,
+                "sampler": sampler,
+                "seed": seed,
+                "device": jax.devices()[0].device_kind,
+            }
             line |= {"settings": settings} if settings else {}
             line |= {key: round(scores[key], 2) for key in METRICS}
-            line |= {f"network_{key}": round(progress.history[-1][f"test_{key}"], 2) for key in ("p@1", "p@5")}
-            line["curve"] = [[epoch["train_seconds"], round(epoch["test_p@1"], 2)] for epoch in progress.history]
+            line |= {
+                f"network_{key}": round(progress.history[-1][f"test_{key}"], 2) for key in ("p@1", "p@5")
+            }
+            line["curve"] = [
+                [epoch["train_seconds"], round(epoch["test_p@1"], 2)] for epoch in progress.history
+            ]
             print(json.dumps(line), flush=True)
 
 
@@ -80,16 +91,22 @@ def draw(groups: dict[str, dict[str, list[Run]]], peers: list[Run], path: Path) 
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4 * len(groups), 3.6), layout="constrained")
-    for axes, (name, samplers) in zip(figure.subplots(1, len(groups), squeeze=False)[0], groups.items(), strict=True):
+    for axes, (name, samplers) in zip(
+        figure.subplots(1, len(groups), squeeze=False)[0], groups.items(), strict=True
+    ):
         for sampler, (first, *_) in samplers.items():
             (line,) = axes.plot(*zip(*first["curve"], strict=True), marker=".", label=f"jslide, {sampler}")
             axes.plot(first["curve"][-1][0], first["p@1"], "*", color=line.get_color(), markersize=11)
         for peer in (peer for peer in peers if peer["data"] == name):
             axes.plot(peer["train_cpu_s"], peer["p@1"], "s", label=f"{peer['peer']}, one core")
         top = axes.get_ylim()[1]
-        axes.set(title=name, xscale="log", xlabel="seconds of training", ylabel="test P@1, %", ylim=(top - 14, top))
+        axes.set(
+            title=name, xscale="log", xlabel="seconds of training", ylabel="test P@1, %", ylim=(top - 14, top)
+        )
         axes.legend(loc="lower right", fontsize=8)
-    figure.suptitle("Lines: the network after each epoch. Stars: the finished model, with its vote.", fontsize=10)
+    figure.suptitle(
+        "Lines: the network after each epoch. Stars: the finished model, with its vote.", fontsize=10
+    )
     figure.savefig(path, dpi=90)
 
 

@@ -59,7 +59,9 @@ def main() -> None:
     prepare_jax()
     data, schema = read_training(split_file(arguments.folder, "train"), Config())
     test = read_labelled(split_file(arguments.folder, "test"), schema)
-    common = {"batch_size": 128, "hidden": [512], "epochs": 10, "neighbours": 0} | parse_assignments(arguments.set)
+    common = {"batch_size": 128, "hidden": [512], "epochs": 10, "neighbours": 0} | parse_assignments(
+        arguments.set
+    )
     for percent in arguments.percents:
         for sampler in ("lsh", "uniform"):
             for seed in range(arguments.seeds):

@@ -92,7 +92,9 @@ def yardstick(shape: str, batch: int, width: int) -> float:
         labels_per_row=round(size.labels_per_row),
         steps=20,
     )
-    return min(dense_baseline.milliseconds_per_step(arguments, dtype) for dtype in (jnp.float32, jnp.bfloat16))
+    return min(
+        dense_baseline.milliseconds_per_step(arguments, dtype) for dtype in (jnp.float32, jnp.bfloat16)
+    )
 
 
 @functools.cache
@@ -101,7 +103,10 @@ def ceilings() -> tuple[float, float]:
     size = 8192 if jax.default_backend() == "gpu" else 512
     square = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
     long = jnp.ones((4 * size, size), jnp.float32)
-    copy_ms, product_ms = milliseconds(jnp.negative, long, calls=5), milliseconds(jnp.dot, square, square, calls=5)
+    copy_ms, product_ms = (
+        milliseconds(jnp.negative, long, calls=5),
+        milliseconds(jnp.dot, square, square, calls=5),
+    )
     return 2 * long.nbytes / copy_ms, 2 * size**3 / product_ms
 
 
@@ -157,7 +162,9 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
         "epoch_seconds": round(step_ms * data.features.shape[0] / config.batch_size / 1e3, 2),
         "compile_seconds": round(compiled - began, 1),
         "finite": bool(np.isfinite(engine.state.loss)),
-        "process_peak_gb": round((jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9, 1),
+        "process_peak_gb": round(
+            (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9, 1
+        ),
     }
 
 
@@ -166,7 +173,9 @@ def print_kernels(run: Callable[[int], Any], steps: int) -> None:
         with jax.profiler.trace(folder):
             run(steps)
         planes = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))).planes
-        lines = [line for plane in planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name]
+        lines = [
+            line for plane in planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name
+        ]
         events = sorted((e.start_ns, e.duration_ns, e.name) for line in lines for e in line.events)
     times: dict[str, float] = collections.defaultdict(float)
     for _, duration, name in events:
@@ -185,7 +194,9 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     names = list(CASES) if arguments.all else arguments.cases or ["small", "large"]
-    made = {shape: make_shaped(SHAPES[shape], arguments.fraction) for shape in {CASES[n].shape for n in names}}
+    made = {
+        shape: make_shaped(SHAPES[shape], arguments.fraction) for shape in {CASES[n].shape for n in names}
+    }
     prepare_jax()
     for name in names:
         case = CASES[name]._replace(settings=CASES[name].settings | parse_assignments(arguments.set))

@@ -49,7 +49,9 @@ class RowAdam:
     def init(self, table: jax.Array) -> RowAdamState:
         rows, width = _as_matrix(table).shape
         widths = [width if self.second_moment == "element" else 1] + [width] * bool(self.b1)
-        return RowAdamState(jnp.zeros((), jnp.int32), tuple(jnp.zeros((rows, n), jnp.float32) for n in widths))
+        return RowAdamState(
+            jnp.zeros((), jnp.int32), tuple(jnp.zeros((rows, n), jnp.float32) for n in widths)
+        )
 
 
 def apply_rows(
@@ -61,7 +63,9 @@ def apply_rows(
     arrays = (_as_matrix(table), *state.moments)
     rule = functools.partial(_adam, optimizer, arrays[0].shape[1])
     if isinstance(gradient, RowGrad):
-        weights, *moments = update_rows(rule, arrays, RowGrad(gradient.ids, _as_matrix(gradient.values)), scalars)
+        weights, *moments = update_rows(
+            rule, arrays, RowGrad(gradient.ids, _as_matrix(gradient.values)), scalars
+        )
     else:
         ids = jnp.arange(table.shape[0], dtype=jnp.int32)[:, None]
         weights, *moments = rule(ids, _as_matrix(gradient).astype(jnp.float32), arrays, scalars)
@@ -98,7 +102,9 @@ def _adam(
     scalars: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
     (stored, second, *first), (count, rate) = arrays, scalars
-    steps = count.astype(jnp.float32)  # Optax raises b1 and b2 to this power, which strict promotion refuses of an int
+    steps = count.astype(
+        jnp.float32
+    )  # Optax raises b1 and b2 to this power, which strict promotion refuses of an int
     if adam.second_moment == "element":
         # With b1 = 0 the first moment is the gradient itself, whatever it was before.
         state = optax.ScaleByAdamState(steps, first[0] if first else gradient, second)

@@ -43,7 +43,9 @@ def lower_for_cuda(monkeypatch):
     monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", verified)
 
     def lower(function, *args):
-        card = jax.sharding.AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda")
+        card = jax.sharding.AbstractDevice(
+            device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda"
+        )
         mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
         with use_backend("pallas"), jax.sharding.use_abstract_mesh(mesh):
             text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()

@@ -12,11 +12,17 @@ step = jax.jit(apply_rows, static_argnums=0)
 SCHEDULE = optax.linear_schedule(0.1, 0.0, 5)
 
 
-@pytest.mark.parametrize(("b1", "decay", "shape"), [(0.9, 0.0, (19, 129)), (0.0, 0.1, (37, 3)), (0.5, 0.0, (131,))])
+@pytest.mark.parametrize(
+    ("b1", "decay", "shape"), [(0.9, 0.0, (19, 129)), (0.0, 0.1, (37, 3)), (0.5, 0.0, (131,))]
+)
 def test_with_every_row_touched_it_is_optax_s_adam(backend, b1, decay, shape):
     rng = np.random.default_rng(0)
     ours = RowAdam(SCHEDULE, b1, 0.99, 1e-6, decay)
-    theirs = optax.adamw(SCHEDULE, b1, 0.99, 1e-6, weight_decay=decay) if decay else optax.adam(SCHEDULE, b1, 0.99, 1e-6)
+    theirs = (
+        optax.adamw(SCHEDULE, b1, 0.99, 1e-6, weight_decay=decay)
+        if decay
+        else optax.adam(SCHEDULE, b1, 0.99, 1e-6)
+    )
     table = dense = expected = rng.normal(size=shape).astype(np.float32)
     state, dense_state, their_state = ours.init(table), ours.init(table), theirs.init(table)
     for _ in range(3):
@@ -58,7 +64,9 @@ def test_bfloat16_weights_keep_updates_below_their_precision_on_average(backend)
 
 def test_merged_gradients_add_up_under_distinct_ids(backend):
     first = RowGrad(jnp.array([3, PAD, 0]), jnp.array([[1.0], [jnp.nan], [2.0]]))
-    merged = jax.jit(merge_rows, static_argnums=0)(4, first, RowGrad(jnp.array([3, 3]), jnp.array([[4.0], [8.0]])))
+    merged = jax.jit(merge_rows, static_argnums=0)(
+        4, first, RowGrad(jnp.array([3, 3]), jnp.array([[4.0], [8.0]]))
+    )
     assert sorted(merged.ids.tolist())[:3] == [0, 3, PAD]
     assert to_dense(4, merged)[:, 0].tolist() == [2, 0, 0, 13]
 

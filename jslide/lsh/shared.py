@@ -55,7 +55,12 @@ class SharedSampler:
         return self._hash(family, tables.functions, key, table, queries)
 
     def sample(
-        self, tables: Tables | None, key: jax.Array, hidden: jax.Array, positives: SparseRows, row_mask: jax.Array
+        self,
+        tables: Tables | None,
+        key: jax.Array,
+        hidden: jax.Array,
+        positives: SparseRows,
+        row_mask: jax.Array,
     ) -> Active:
         if self.negatives >= self.labels:
             return FullSampler(self.labels).sample(None, key, hidden, positives, row_mask)
@@ -89,7 +94,9 @@ class SharedSampler:
         self, family: HashFamily, functions: Any, key: jax.Array, table: jax.Array, queries: jax.Array | None
     ) -> Tables:
         key = noise.branch(key, 1)
-        return build_tables(family, functions, key, table, self.bucket_capacity, centred=True, queries=queries)
+        return build_tables(
+            family, functions, key, table, self.bucket_capacity, centred=True, queries=queries
+        )
 
     def _read(self, tables: Tables, key: jax.Array, codes: jax.Array) -> tuple[jax.Array, jax.Array, int]:
         """What the probes read, how many of them each bucket got, and the slots that each read."""
@@ -125,5 +132,7 @@ def _uniform(key: jax.Array, count: int, labels: int) -> jax.Array:
     size, longer = divmod(labels, count)
     stretch = jnp.arange(count, dtype=jnp.int32)
     within = noise.below(noise.branch(key, 0), (count,), jnp.where(stretch < longer, size + 1, size))
-    turned = stretch * size + jnp.minimum(stretch, longer) + within - noise.below(noise.branch(key, 1), (), labels)
+    turned = (
+        stretch * size + jnp.minimum(stretch, longer) + within - noise.below(noise.branch(key, 1), (), labels)
+    )
     return jnp.where(turned < 0, turned + labels, turned)

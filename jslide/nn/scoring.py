@@ -29,7 +29,9 @@ def score(
     if active.ids.ndim == 1:
         offsets = -active.log_chance if bias is None else bias.astype(jnp.float32) - active.log_chance
         usable = bound if bound is not None and bound <= MAX_BOUND and bias is None else None
-        return shared_softmax(hidden, label_rows, jnp.where(active.ids == PAD, NOTHING, offsets), slots, usable)
+        return shared_softmax(
+            hidden, label_rows, jnp.where(active.ids == PAD, NOTHING, offsets), slots, usable
+        )
     logits = gather_dot(hidden, label_rows, active.ids) - active.log_chance
     if bias is not None:
         logits += take(bias, active.ids).astype(jnp.float32)

@@ -9,7 +9,9 @@ from jax.typing import DTypeLike
 from jslide.ops.backend import uses_kernels
 
 
-def product(a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32, *, transpose_a: bool = False) -> jax.Array:
+def product(
+    a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32, *, transpose_a: bool = False
+) -> jax.Array:
     """a @ b, or a.T @ b, added up in float32 and then rounded to `dtype`."""
     if uses_kernels() and a.size and b.size:
         from jslide.ops.kernels import product as kernel

@@ -14,6 +14,7 @@ from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 
 _LEAST_STEPS = 200  # so that tiny data is learned too
+_SPARSE_SHARE = 0.1
 _SMALL_DATA = 25_000  # rows
 _WIDE_ROWS = 1 << 18  # of both tables, up to which a width of 1,024 keeps the model within 1 GiB
 
@@ -32,10 +33,13 @@ def resolve(config: Config, data: Dataset) -> Config:
         given = getattr(config, key)
         return chosen.setdefault(key, value if given is None else given)
 
-    default("hidden", (1024 if 10_000 < labels and features + labels <= _WIDE_ROWS else 512,))
+    default("hidden", (1024 if labels > 10_000 and features + labels <= _WIDE_ROWS else 512,))
     # A true label must be able to outweigh all the others, whose sum grows with their number.
-    default("scale", round(max(8.0, 2 + 1.2 * math.log(labels)), 1))
-    default("dropout", 0.35)
+    default("scale", round(max(8.0, 5 + 0.95 * math.log(labels)), 1))
+    # Roots keep one rare or repeated word from ruling its row. Dense vectors, such as embeddings, stay as given.
+    is_sparse = data.features.nnz < _SPARSE_SHARE * rows * features
+    default("value_power", 0.5 if is_sparse and config.normalize else 1.0)
+    default("dropout", 0.3)
     default("input_dropout", 0.0)
     default("neighbours", 50)
 
@@ -44,7 +48,7 @@ def resolve(config: Config, data: Dataset) -> Config:
     epochs = default("epochs", max(10, math.ceil(_LEAST_STEPS / steps)))
     default("patience", min(10, max(3, epochs // 2)))
     default("valid_rows", 0 if config.epochs or config.valid else _valid_rows(rows))
-    default("learning_rate", round(3e-3 * math.sqrt(min(max(batch_size, 128), 1024) / 1024), 4))
+    default("learning_rate", round(4e-3 * (min(max(batch_size, 128), 1024) / 1024) ** (2 / 3), 4))
     default("second_moment", "element")
 
     label_counts = np.diff(data.labels.indptr)
@@ -52,12 +56,14 @@ def resolve(config: Config, data: Dataset) -> Config:
     bucket_capacity = default("bucket_capacity", 128 if config.sampler == "per_row" else 64)
     if config.sampler == "per_row":
         least = default("min_active_labels", 1500)
-        active = default("active_labels", min(labels, max(least, tables * bucket_capacity) + int(label_counts.max())))
+        active = default(
+            "active_labels", min(labels, max(least, tables * bucket_capacity) + int(label_counts.max()))
+        )
         default("reshuffle_rows", 20 * default("rebuild_rows", 25 * batch_size))
     else:
         positives = batch_capacity(label_counts, batch_size)
-        usual = min(32_768, max(8192, _rounded_up(labels // 10, 1024)))
-        active = default("active_labels", max(usual, _rounded_up(positives + usual // 2, 1024)))
+        wanted = max(min(max(labels // 15, 8192), 32_768), positives + min(positives, 16_384))
+        active = default("active_labels", _rounded_up(wanted, 1024))
         # A rebuild reads every label, so it must grow rarer with them to stay a small share of the time.
         default("reshuffle_rows", default("rebuild_rows", batch_size * max(25, 4 * labels // active)))
 
@@ -66,7 +72,7 @@ def resolve(config: Config, data: Dataset) -> Config:
     default("b1", 0.0 if is_rare else 0.9)
     # The second moment starts at zero, so a rare row's first step is (1 - b1) / sqrt(1 - b2) times the rate.
     default("b2", 0.99 if chosen["b1"] else 0.9)
-    default("eps", 1e-6 if is_rare else 3e-5)
+    default("eps", 1e-6 if is_rare else 5e-5)
     return dataclasses.replace(config, **chosen)
 
 

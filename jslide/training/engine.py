@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.config import Config
-from jslide.data.batches import unit_rows
+from jslide.data.batches import network_inputs
 from jslide.data.dataset import Dataset
 from jslide.training import memory
 from jslide.training.feed import Epoch, Feeder
@@ -29,7 +29,7 @@ class Engine:
     def __init__(self, config: Config, data: Dataset, row_weights: np.ndarray | None = None) -> None:
         self._config, self.plan = config, make_plan(config, data)
         resident = memory.check(self.plan, data, config)
-        self.features = unit_rows(data.features) if config.normalize else data.features
+        self.features = network_inputs(data.features, self.plan.architecture.value_power, config.normalize)
         labels = _weighted(data.labels, config.label_weight_power, row_weights)
         self._feeder = Feeder(self.plan, self.features, labels, config.seed, resident)
         epoch = self._feeder.shuffle(np.arange(1), 0)
@@ -55,7 +55,12 @@ class Engine:
         self.tables = self.programs.build(self.state, self._seed)
 
     def run_epoch(
-        self, rows: np.ndarray, number: int, rates: tuple[float, float], steps_done: int = 0, rows_seen: int = 0
+        self,
+        rows: np.ndarray,
+        number: int,
+        rates: tuple[float, float],
+        steps_done: int = 0,
+        rows_seen: int = 0,
     ) -> Iterator[int]:
         """Epoch `number` over `rows`, after its first `steps_done` steps. Gives each step's rows once queued.
 
@@ -100,4 +105,6 @@ def _weighted(labels: csr_matrix, power: float, row_weights: np.ndarray | None) 
     weights = np.maximum(counts, 1) ** -float(power)
     if row_weights is not None:
         weights *= row_weights / row_weights.mean()
-    return csr_matrix((np.repeat(weights.astype(np.float32), counts), labels.indices, labels.indptr), labels.shape)
+    return csr_matrix(
+        (np.repeat(weights.astype(np.float32), counts), labels.indices, labels.indptr), labels.shape
+    )

@@ -41,7 +41,9 @@ class Epoch(NamedTuple):
 class Feeder:
     """If `resident`, the matrices go to the device once; otherwise a few batches at a time."""
 
-    def __init__(self, plan: Plan, features: csr_matrix, labels: csr_matrix, seed: int, resident: bool) -> None:
+    def __init__(
+        self, plan: Plan, features: csr_matrix, labels: csr_matrix, seed: int, resident: bool
+    ) -> None:
         self._plan, self._seed, self._matrices = plan, seed, (features, labels)
         self._capacities = plan.feature_capacity, plan.label_capacity
         self._lengths = [np.diff(matrix.indptr) for matrix in self._matrices]
@@ -51,7 +53,9 @@ class Feeder:
         self._steps = rows if resident else min(rows, max(1, _SEGMENT_ENTRIES // sum(self._capacities)))
         self._queued = min(rows, self._steps * plan.batch_size)
         if resident:
-            self._entries = replicate(plan, [_entries(matrix, max(matrix.nnz, 1)) for matrix in self._matrices])
+            self._entries = replicate(
+                plan, [_entries(matrix, max(matrix.nnz, 1)) for matrix in self._matrices]
+            )
 
     def shuffle(self, rows: np.ndarray, number: int) -> Epoch:
         """The same for the same seed and epoch `number`."""

@@ -80,6 +80,7 @@ def make_plan(config: Config, data: Dataset) -> Plan:
         scale=config.scale if config.head == "cosine" else None,
         output_bias=config.output_bias,
         normalize=config.normalize,
+        value_power=config.value_power or 1.0,
     )
     batch_size = min(config.batch_size, data.features.shape[0])
     label_counts = np.diff(data.labels.indptr)
@@ -87,7 +88,9 @@ def make_plan(config: Config, data: Dataset) -> Plan:
     return Plan(
         architecture=architecture,
         sampler=_sampler(config, architecture.labels, devices, label_capacity, int(label_counts.max())),
-        optimizer=RowAdam(0.0, config.b1 or 0.0, config.b2 or 0.0, config.eps, config.weight_decay, config.second_moment),
+        optimizer=RowAdam(
+            0.0, config.b1 or 0.0, config.b2 or 0.0, config.eps, config.weight_decay, config.second_moment
+        ),
         loss=config.loss,
         dropout=config.dropout or 0.0,
         input_dropout=config.input_dropout or 0.0,
@@ -107,10 +110,14 @@ def _sampler(
     assert active and config.bucket_capacity
     if config.sampler == "per_row":
         if longest_row > active:
-            logger.warning(f"A row has {longest_row} labels, so active_labels is raised to that from {active}.")
+            logger.warning(
+                f"A row has {longest_row} labels, so active_labels is raised to that from {active}."
+            )
         capacity = min(own, max(rows_per_shard(active, shards), longest_row))
         least = rows_per_shard(config.min_active_labels or 0, shards)
-        return PerRowSampler(own, _family(config, own), config.bucket_capacity, capacity, config.threshold, least)
+        return PerRowSampler(
+            own, _family(config, own), config.bucket_capacity, capacity, config.threshold, least
+        )
     if config.sampler == "full" or labels <= active:
         return FullSampler(own)
     if active < label_capacity + ALIGNMENT:

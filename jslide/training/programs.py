@@ -46,7 +46,14 @@ def jitted(plan: Plan) -> Programs:
     compiler = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"} if overlaps else None
     return Programs(
         program(initial_state, (whole, whole), state),
-        program(train_step, (state, split, whole), state, donate_argnums=0, keep_unused=True, compiler_options=compiler),
+        program(
+            train_step,
+            (state, split, whole),
+            state,
+            donate_argnums=0,
+            keep_unused=True,
+            compiler_options=compiler,
+        ),
         program(build_tables, (state, whole), split),
         program(build_tables, (state, whole, split), split),
     )

@@ -26,7 +26,9 @@ class TrainState(NamedTuple):
 
 def state_specs(plan: Plan) -> TrainState:
     whole = PartitionSpec()
-    by_name = {n: PartitionSpec(shards.AXIS) if n in ROW_WEIGHTS else whole for n in plan.architecture.shapes()}
+    by_name = {
+        n: PartitionSpec(shards.AXIS) if n in ROW_WEIGHTS else whole for n in plan.architecture.shapes()
+    }
     return TrainState(by_name, by_name, whole, whole, whole, whole)
 
 
@@ -57,7 +59,9 @@ def initial_state(plan: Plan, seed: jax.Array, scales: jax.Array) -> TrainState:
             rows += shards.first_row(shape[0], plan.axis)
         columns = jnp.arange(shape[1] if shape[1:] else 1, dtype=jnp.int32)[None, :]
         words = noise.cell_bits(noise.bits(noise.branch(stream(seed, "weights"), number)), rows, columns)
-        values = jnp.where(rows < real_shapes[name][0], noise.as_normal(words) * scales[int("bias" in name)], 0)
+        values = jnp.where(
+            rows < real_shapes[name][0], noise.as_normal(words) * scales[int("bias" in name)], 0
+        )
         weights[name] = values.reshape(shape).astype(plan.dtype_of(name))
     return TrainState(
         weights,
@@ -86,4 +90,6 @@ def inherit(state: TrainState, old: Mapping[str, Any]) -> TrainState:
 def stream(seed: jax.Array, use: str) -> jax.Array:
     """The key for one use of a run's uint32 seed."""
     number = ("weights", "steps", "tables").index(use)
-    return jax.random.wrap_key_data(jnp.where(jnp.arange(2) == 0, seed, jnp.uint32(number)), impl="threefry2x32")
+    return jax.random.wrap_key_data(
+        jnp.where(jnp.arange(2) == 0, seed, jnp.uint32(number)), impl="threefry2x32"
+    )

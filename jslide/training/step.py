@@ -59,7 +59,9 @@ def train_step(plan: Plan, state: TrainState, tables: Any, feed: Feed) -> TrainS
         updated[name], (_, moments[name]) = apply_rows(optimizer, weight, before, gradient)
 
     total = jnp.where(rows_before == 0, 0, state.loss) + head.loss * real_rows.astype(jnp.float32)
-    return TrainState(updated, moments, hidden, state.step + 1, total, _count(state.trimmed, active.trimmed, axis))
+    return TrainState(
+        updated, moments, hidden, state.step + 1, total, _count(state.trimmed, active.trimmed, axis)
+    )
 
 
 def build_tables(plan: Plan, state: TrainState, seed: jax.Array, tables: Any = None) -> Any:

@@ -8,7 +8,9 @@ from jslide.ops.sparse import PAD
 fill = jax.jit(fill_buckets, static_argnums=(2, 3))
 
 
-@pytest.mark.parametrize(("labels", "tables", "buckets", "capacity"), [(1, 1, 2, 1), (257, 3, 7, 33), (67, 9, 5, 4)])
+@pytest.mark.parametrize(
+    ("labels", "tables", "buckets", "capacity"), [(1, 1, 2, 1), (257, 3, 7, 33), (67, 9, 5, 4)]
+)
 def test_a_bucket_holds_its_labels_up_to_its_capacity(backend, labels, tables, buckets, capacity):
     codes = np.random.default_rng(0).integers(0, buckets, (labels, tables), np.int32)
     slots, filled, bucket_of = map(np.asarray, fill(jax.random.key(3), codes, buckets, capacity))
@@ -27,4 +29,7 @@ def test_no_id_is_favoured_in_a_full_bucket():
 
 
 def test_lowers_for_cuda(lower_for_cuda):
-    assert lower_for_cuda(lambda k, c: fill_buckets(k, c, 9, 5), jax.random.key(0), np.zeros((99, 3), np.int32)) == 1
+    assert (
+        lower_for_cuda(lambda k, c: fill_buckets(k, c, 9, 5), jax.random.key(0), np.zeros((99, 3), np.int32))
+        == 1
+    )

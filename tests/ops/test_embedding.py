@@ -22,7 +22,9 @@ def test_the_gradient_names_each_touched_row_once(backend, sparse_rows, lengths,
     rows, dense = sparse_rows(lengths, features)
     upstream = np.random.default_rng(1).normal(size=(len(lengths), width)).astype(np.float32)
     gradient = jax.jit(embed_gradient, static_argnums=2)(rows, upstream, features)
-    assert sorted(i for i in gradient.ids.tolist() if i < features) == np.flatnonzero(dense.any(axis=0)).tolist()
+    assert (
+        sorted(i for i in gradient.ids.tolist() if i < features) == np.flatnonzero(dense.any(axis=0)).tolist()
+    )
     np.testing.assert_allclose(to_dense(features, gradient), dense.T @ upstream, atol=1e-5)
 
 

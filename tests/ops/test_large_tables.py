@@ -11,7 +11,9 @@ from jslide.optim import RowAdam, apply_rows
 
 ROWS, WIDTH = 36_000_000, 128
 # Around the rows at which a count of bytes, and then one of cells, passes 31 and 32 bits.
-IDS = np.array([edge + step for edge in (1 << 22, 1 << 23, 1 << 24, 1 << 25, ROWS - 2) for step in (-1, 0, 1)])
+IDS = np.array(
+    [edge + step for edge in (1 << 22, 1 << 23, 1 << 24, 1 << 25, ROWS - 2) for step in (-1, 0, 1)]
+)
 NEEDED_BYTES = 3 * 4 * ROWS * WIDTH
 
 
@@ -24,17 +26,19 @@ def test_rows_past_a_32_bit_offset_are_read_and_updated_like_any_other(backend):
         pytest.skip(f"needs a card with {NEEDED_BYTES // 10**9} GB")
     ids, adam = jnp.asarray(IDS, jnp.int32), RowAdam(0.5, b1=0.0)
     table, small = jax.jit(lambda: rows_of(jnp.arange(ROWS)))(), rows_of(ids)
-    np.testing.assert_array_equal(jax.jit(gather_rows, static_argnums=(2, 3))(table, ids, small.dtype, False)[0], small)
+    np.testing.assert_array_equal(
+        jax.jit(gather_rows, static_argnums=(2, 3))(table, ids, small.dtype, False)[0], small
+    )
     np.testing.assert_array_equal(jax.jit(embed)(table, SparseRows.from_padded(ids[:, None])), small)
     planes = jnp.sign(jax.random.normal(jax.random.key(0), (WIDTH, 16))).astype(jnp.bfloat16)
     hashed = jax.jit(lambda vectors: sign_codes(vectors, planes, 16, None))
     np.testing.assert_array_equal(hashed(table)[ids], hashed(small))
 
-    gradient = jax.random.normal(jax.random.key(1), small.shape)
+    sums, gradient = table.sum(axis=1), 0.1 + jax.random.uniform(jax.random.key(1), small.shape)
     update = jax.jit(apply_rows, static_argnums=0, donate_argnums=(1, 2))
     table, state = update(adam, table, adam.init(table), RowGrad(ids, gradient))
     small, small_state = update(adam, small, adam.init(small), gradient)
     np.testing.assert_allclose(table[ids], small, atol=1e-4)
     np.testing.assert_allclose(state.moments[0][ids], small_state.moments[0], rtol=1e-5)
-    changed = jax.jit(lambda table: (table != rows_of(jnp.arange(ROWS))).any(axis=1))(table)
-    np.testing.assert_array_equal(np.flatnonzero(changed), IDS)
+    np.testing.assert_array_equal(np.flatnonzero(table.sum(axis=1) != sums), IDS)
+    np.testing.assert_array_equal(np.flatnonzero(state.moments[0].sum(axis=1)), IDS)

@@ -6,7 +6,9 @@ from jslide.ops.signs import sign_codes
 
 
 @pytest.mark.parametrize("centred", [False, True])
-@pytest.mark.parametrize(("count", "width", "tables", "digits"), [(1, 1, 1, 1), (65, 67, 19, 5), (7, 130, 6, 24)])
+@pytest.mark.parametrize(
+    ("count", "width", "tables", "digits"), [(1, 1, 1, 1), (65, 67, 19, 5), (7, 130, 6, 24)]
+)
 def test_codes_are_the_signs_of_the_projections(backend, count, width, tables, digits, centred):
     rng = np.random.default_rng(width)
     # Small whole numbers are exact in bfloat16, so no sign depends on rounding.
@@ -16,9 +18,14 @@ def test_codes_are_the_signs_of_the_projections(backend, count, width, tables, d
     vectors[count // 2] = 0
     shifted = vectors - np.linalg.norm(vectors, axis=1, keepdims=True) * centre if centred else vectors
     expected = (shifted @ planes > 0).reshape(count, tables, digits) @ (1 << np.arange(digits))
-    np.testing.assert_array_equal(jax.jit(sign_codes, static_argnums=2)(vectors, planes, digits, centre), expected)
+    np.testing.assert_array_equal(
+        jax.jit(sign_codes, static_argnums=2)(vectors, planes, digits, centre), expected
+    )
 
 
 def test_lowers_for_cuda(lower_for_cuda):
     vectors, planes = np.ones((100, 200), np.float32), np.ones((200, 60), np.float32)
-    assert lower_for_cuda(lambda v, p: (sign_codes(v, p, 15, v[0]), sign_codes(v, p, 3, None)), vectors, planes) == 2
+    assert (
+        lower_for_cuda(lambda v, p: (sign_codes(v, p, 15, v[0]), sign_codes(v, p, 3, None)), vectors, planes)
+        == 2
+    )

@@ -18,7 +18,9 @@ def test_it_equals_the_dense_softmax(backend, sparse_rows, lengths, slots, width
     rng = np.random.default_rng(0)
     positives, dense = sparse_rows(lengths, slots - 1)
     hidden, labels = (rng.normal(size=(n, width)) for n in (len(lengths), slots))
-    hidden, labels = ((x / np.linalg.norm(x, axis=1, keepdims=True)).astype(np.float32) for x in (hidden, labels))
+    hidden, labels = (
+        (x / np.linalg.norm(x, axis=1, keepdims=True)).astype(np.float32) for x in (hidden, labels)
+    )
     hidden, labels = (12 * hidden).astype(jnp.bfloat16).astype(np.float32), labels.astype(jnp.bfloat16)
     offsets = np.append(rng.uniform(0, 5, slots - 1), NOTHING).astype(np.float32)
     upstream = tuple(rng.normal(size=n).astype(np.float32) for n in (len(lengths), len(positives.ids)))
@@ -27,7 +29,9 @@ def test_it_equals_the_dense_softmax(backend, sparse_rows, lengths, slots, width
     def plain(hidden, labels, offsets):
         logits = jnp.dot(hidden, labels.astype(jnp.float32).T, precision="highest") + offsets[None, :]
         chosen = jnp.where(positives.ids == PAD, 0, logits[positives.rows, positives.ids])
-        return jax.nn.logsumexp(jnp.where(np.pad(dense, ((0, 0), (0, 1))) > 0, NOTHING, logits), axis=1), chosen
+        return jax.nn.logsumexp(
+            jnp.where(np.pad(dense, ((0, 0), (0, 1))) > 0, NOTHING, logits), axis=1
+        ), chosen
 
     run = jax.jit(outputs_and_gradients, static_argnums=0)
     expected = run(plain, hidden, labels, offsets, upstream)

@@ -18,7 +18,8 @@ def assemble(queue: Any, window: jax.Array, rows: int, capacity: int) -> SparseR
     def kernel(queue: Any, window: Any, ids: Any, values: Any, offsets: Any, owners: Any) -> None:
         row, first, stop = pl.program_id(0), window[0], window[1]
         start, end, total = (
-            queue.totals[jnp.minimum(first + ahead, stop)] - queue.totals[first] for ahead in (row, row + 1, rows)
+            queue.totals[jnp.minimum(first + ahead, stop)] - queue.totals[first]
+            for ahead in (row, row + 1, rows)
         )
         source = queue.starts[jnp.minimum(first + row, queue.starts.shape[0] - 1)]
         pair = span(0, 2)

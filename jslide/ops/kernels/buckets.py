@@ -20,7 +20,9 @@ def fill_buckets(
     table_tile = power_of_two(tables, most=8)
     label_tile = _CELLS // table_tile
 
-    def kernel(first: Any, _codes: Any, _slots: Any, _counts: Any, codes: Any, slots: Any, counts: Any) -> None:
+    def kernel(
+        first: Any, _codes: Any, _slots: Any, _counts: Any, codes: Any, slots: Any, counts: Any
+    ) -> None:
         turn, table = tile_span(0, label_tile)[:, None], tile_span(1, table_tile)[None, :]
         after = labels - first[0]
         label = jnp.where(turn < labels, jnp.where(turn < after, turn + first[0], turn - after), PAD)
@@ -29,7 +31,11 @@ def fill_buckets(
         store(slots, table, bucket, slot, value=label)
         store(codes, label, table, value=jnp.int32(PAD), where=slot >= capacity)
 
-    arrays = (codes, jnp.full((tables, buckets, capacity), PAD, jnp.int32), jnp.zeros((tables, buckets), jnp.float32))
+    arrays = (
+        codes,
+        jnp.full((tables, buckets, capacity), PAD, jnp.int32),
+        jnp.zeros((tables, buckets), jnp.float32),
+    )
     out = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     grid = (-(-labels // label_tile), -(-tables // table_tile))
     bucket_of, slots, counts = launch(kernel, "fill_buckets", grid, out, aliases={1: 0, 2: 1, 3: 2})(

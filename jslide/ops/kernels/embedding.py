@@ -52,4 +52,6 @@ def first_terms(rows: SparseRows, is_first: jax.Array, gradient: jax.Array) -> j
 
     grid = (pl.cdiv(capacity, entries), pl.cdiv(width, columns))
     out = jax.ShapeDtypeStruct((capacity, width), jnp.float32)
-    return launch(kernel, "first_terms", grid, out)(is_first.astype(jnp.int32), rows.rows, rows.values, gradient)
+    return launch(kernel, "first_terms", grid, out)(
+        is_first.astype(jnp.int32), rows.rows, rows.values, gradient
+    )

@@ -79,7 +79,9 @@ def store(ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array | No
 
 def atomic_add(ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array | None = None) -> jax.Array:
     """Masked like `store`. Returns what was there before."""
-    if ref.dtype != jnp.float32:  # Pallas adds a tile of integers as if their bits were floats, and says nothing
+    if (
+        ref.dtype != jnp.float32
+    ):  # Pallas adds a tile of integers as if their bits were floats, and says nothing
         raise TypeError(f"atomics need float32; got {ref.dtype}")
     mask = _inside(ref, indices, where)
     value = jnp.broadcast_to(value, mask.shape).astype(ref.dtype)
@@ -87,7 +89,9 @@ def atomic_add(ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array
         return pt.atomic_add(ref, indices, value, mask=mask)
 
     # The interpreter's own atomics keep just one of a tile's updates to the same place.
-    def apply(array: jax.Array, update: tuple[tuple[jax.Array, ...], jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def apply(
+        array: jax.Array, update: tuple[tuple[jax.Array, ...], jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         place = array.at[update[0]]
         return place.add(update[1], mode="drop"), place.get(mode="clip")
 

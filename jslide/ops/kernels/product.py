@@ -34,7 +34,11 @@ def product(a: jax.Array, b: jax.Array, dtype: Any, *, transpose_a: bool = False
 
         def add(step: jax.Array, total: jax.Array) -> jax.Array:
             along = span((part * steps + step) * depth, depth)
-            left = load(a, along[:, None], down[None, :]).T if transpose_a else load(a, down[:, None], along[None, :])
+            left = (
+                load(a, along[:, None], down[None, :]).T
+                if transpose_a
+                else load(a, down[:, None], along[None, :])
+            )
             return total + dot(left, load(b, along[:, None], across))
 
         total = jax.lax.fori_loop(0, steps, add, jnp.zeros((row_tile, column_tile), jnp.float32))

@@ -43,6 +43,9 @@ def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.A
         codes = dot(as_operand(jnp.where(bits, 1, 0)), as_operand(worth))
         store(rest[-1], rows, first + table, value=codes, where=table < group)
 
-    grid, out = (pl.cdiv(count, _ROWS), pl.cdiv(tables, group)), jax.ShapeDtypeStruct((count, tables), jnp.int32)
+    grid, out = (
+        (pl.cdiv(count, _ROWS), pl.cdiv(tables, group)),
+        jax.ShapeDtypeStruct((count, tables), jnp.int32),
+    )
     centres = () if centre is None else (centre,)
     return launch(kernel, "sign_codes", grid, out, stages=2)(vectors, planes.astype(jnp.bfloat16), *centres)

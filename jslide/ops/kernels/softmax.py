@@ -28,9 +28,13 @@ def exponentials(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, shift
 
         def add(step: jax.Array, total: jax.Array) -> jax.Array:
             units = span(step * depth, depth)[None, :]
-            return total + dot(load(hidden, rows, units), load(labels, columns[:, None], units), transpose_b=True)
+            return total + dot(
+                load(hidden, rows, units), load(labels, columns[:, None], units), transpose_b=True
+            )
 
-        total = jax.lax.fori_loop(0, pl.cdiv(width, depth), add, jnp.zeros((row_tile, slot_tile), jnp.float32))
+        total = jax.lax.fori_loop(
+            0, pl.cdiv(width, depth), add, jnp.zeros((row_tile, slot_tile), jnp.float32)
+        )
         store(out, rows, columns[None, :], value=jnp.exp(total + (load(offsets, columns) - shift)[None, :]))
 
     grid, out = (row_tiles * pl.cdiv(slots, slot_tile),), jax.ShapeDtypeStruct((count, slots), labels.dtype)

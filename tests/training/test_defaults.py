@@ -1,0 +1,66 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from jslide.config import Config
+from jslide.data.dataset import Dataset
+from jslide.errors import ConfigError
+from jslide.lsh.full import FullSampler
+from jslide.training.defaults import resolve
+from jslide.training.plan import make_plan
+
+
+def shaped(rows, features, labels, per_row=3):
+    def matrix(width):
+        count = min(per_row, width)
+        ids = np.arange(rows * count) % width
+        return sparse.csr_matrix(
+            (np.ones(len(ids), np.float32), ids, np.arange(rows + 1) * count), (rows, width)
+        )
+
+    return Dataset(matrix(features), matrix(labels))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (4880, 1836, 159), (90_000, 9000, 670_091), (3000, 50, 90_000, 400)]
+)
+def test_any_shape_gets_a_plan_and_resolving_again_changes_nothing(shape):
+    data = shaped(*shape)
+    config = resolve(Config(), data)
+    assert resolve(config, data) == config
+    plan = make_plan(config, data)
+    assert isinstance(plan.sampler, FullSampler) == (shape[2] <= config.active_labels)
+    assert config.epochs * -(-shape[0] // plan.batch_size) >= 200
+
+
+def test_given_settings_are_kept_even_if_zero():
+    given = {"dropout": 0.0, "b1": 0.0, "tables": 0, "neighbours": 0, "valid_rows": 0, "patience": 0}
+    assert given.items() <= dataclasses.asdict(resolve(Config(**given), shaped(5000, 100, 100))).items()
+
+
+def test_giving_the_epochs_turns_the_split_off():
+    data = shaped(5000, 100, 100)
+    assert (resolve(Config(), data).valid_rows, resolve(Config(epochs=3), data).valid_rows) == (500, 0)
+
+
+def test_labels_that_are_seldom_touched_get_no_momentum():
+    assert [resolve(Config(), shaped(30_000, 100, labels)).b1 for labels in (300_000, 700_000)] == [0.9, 0.0]
+
+
+def test_roots_are_taken_of_sparse_values_only():
+    powers = [resolve(Config(), shaped(100, features, 5)).value_power for features in (1000, 3)]
+    assert powers == [0.5, 1.0]
+    assert resolve(Config(normalize=False), shaped(100, 1000, 5)).value_power == 1.0
+
+
+def test_rebuilds_grow_rarer_with_the_labels():
+    small, large = (resolve(Config(), shaped(30_000, 100, labels)) for labels in (10**6, 10**7))
+    assert large.rebuild_rows == pytest.approx(10 * small.rebuild_rows, rel=0.01)
+
+
+def test_an_active_set_too_small_for_the_true_labels_is_refused():
+    data = shaped(5000, 100, 50_000)
+    with pytest.raises(ConfigError, match="active_labels is 100, but a batch's true labels alone"):
+        make_plan(resolve(Config(active_labels=100), data), data)

@@ -1,0 +1,116 @@
+import chex
+import jax
+import numpy as np
+import pytest
+from scipy import sparse
+
+from jslide.data.dataset import Dataset
+from jslide.ops.backend import supports_pallas, use_backend
+from jslide.training import feed, programs, step
+from jslide.training.defaults import resolve
+from jslide.training.engine import Engine
+from jslide.training.plan import make_plan
+
+RATES = (0.03, 0.01)
+
+
+def started(job):
+    engine = Engine(resolve(job.config, job.data), job.data)
+    engine.start()
+    engine.build_tables()
+    return engine
+
+
+def run(engine, rows, epochs=1):
+    sizes = []
+    for epoch in range(epochs):
+        sizes += engine.run_epoch(rows, epoch, RATES, rows_seen=sum(sizes))
+    return sizes
+
+
+def weights_now(engine):
+    return {name: np.array(weight) for name, weight in engine.state.weights.items()}
+
+
+def test_the_step_traces_once_through_short_batches_rebuilds_and_epochs(make_job, data, monkeypatch):
+    chex.clear_trace_counter()
+    programs.jitted.cache_clear()
+    monkeypatch.setattr(programs, "train_step", chex.assert_max_traces(step.train_step, n=1))
+    engine = started(make_job())
+    programs.jitted.cache_clear()
+    first_tables = np.array(engine.tables.slots)
+    sizes = run(engine, np.arange(data.labels.shape[0]), epochs=2)
+    assert sum(sizes) == 2 * data.labels.shape[0] and len(set(sizes)) > 1
+    assert int(engine.state.step) == len(sizes)
+    assert not np.array_equal(engine.tables.slots, first_tables)
+
+
+def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(make_job, data):
+    engine = started(make_job())
+    before, old = weights_now(engine), engine.state
+    run(engine, np.arange(2))
+    changed = {
+        name: np.flatnonzero((w != before[name]).any(axis=-1)) for name, w in weights_now(engine).items()
+    }
+    np.testing.assert_array_equal(changed["input_table"], np.unique(data.features[:2].indices))
+    assert set(data.labels[:2].indices) < set(changed["label_table"])
+    assert len(changed["label_table"]) <= 160 < data.labels.shape[1]
+    assert old.weights["label_table"].is_deleted()
+
+
+def test_streamed_data_trains_as_resident_data_does(make_job, data, monkeypatch):
+    monkeypatch.setattr(feed, "_SEGMENT_ENTRIES", 2000)  # several segments an epoch
+    resident, streamed = (started(make_job(data_on_device=choice)) for choice in (True, False))
+    for engine in (resident, streamed):
+        run(engine, np.arange(data.labels.shape[0]), epochs=2)
+    chex.assert_trees_all_close(weights_now(resident), weights_now(streamed), atol=1e-4)
+
+
+def test_every_feature_of_a_very_long_row_is_trained(make_job, data):
+    long_row = np.zeros((data.labels.shape[0], 3000), np.float32)
+    long_row[7] = 1
+    engine = started(make_job(Dataset(sparse.hstack([data.features, long_row], "csr"), data.labels)))
+    before = weights_now(engine)["input_table"]
+    run(engine, np.arange(data.labels.shape[0]))
+    assert (weights_now(engine)["input_table"] != before)[-3000:].any(axis=1).all()
+
+
+def test_the_kernels_train_as_xla_does(make_job):
+    job = make_job(tables=0, eps=1e-2)  # the kernel fills a bucket in another order
+    with use_backend("xla"):
+        expected = started(job)
+    with use_backend("pallas" if supports_pallas() else "interpret"):
+        found = started(job)
+    assert found.plan.backend != expected.plan.backend
+    for engine in (expected, found):
+        run(engine, np.arange(50))
+    chex.assert_trees_all_close(weights_now(found), weights_now(expected), atol=2e-3)
+    np.testing.assert_allclose(found.state.loss, expected.state.loss, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"hidden": [24, 8], "activation": "relu", "head": "dot", "output_bias": True, "loss": "decoupled"},
+        {
+            "weights_dtype": "bfloat16",
+            "second_moment": "row",
+            "b1": 0,
+            "input_dropout": 0.1,
+            "hash": "minhash",
+        },
+        {"sampler": "per_row", "hash": "wta", "min_active_labels": 30},
+    ],
+)
+def test_the_whole_step_and_the_rebuild_lower_for_cuda(make_job, lower_for_cuda, settings):
+    job = make_job(**settings)
+    plan = make_plan(resolve(job.config, job.data), job.data)
+    feeder = feed.Feeder(plan, job.data.features, job.data.labels, 0, True)
+    fed = feeder.feed(feeder.shuffle(np.arange(5), 0), range(1), 0, RATES)
+    state = jax.eval_shape(programs.jitted(plan).start, fed.seed, np.zeros(2, np.float32))
+
+    def both(state, fed):
+        return step.train_step(plan, state, step.build_tables(plan, state, fed.seed), fed)
+
+    assert lower_for_cuda(both, state, fed) >= 8
