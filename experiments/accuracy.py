@@ -1,10 +1,10 @@
 """Test accuracy with the default settings, for each sampler, beside the tree methods.
 
-    python experiments/accuracy.py run data/wordnet data/debian data/bibtex > experiments/results/accuracy.jsonl
+    python experiments/accuracy.py run data/{wordnet,debian,bibtex} > experiments/results/accuracy.jsonl
     python experiments/accuracy.py report
 
-A folder holds train.txt and test.txt, compressed or not. `run` prints one JSON line a run. `report` prints the
-means over seeds and the time to accuracy, and draws P@1 against seconds. The trees' lines are from peers.py.
+A folder holds train.txt and test.txt, compressed or not. `run` prints one JSON line a run. `report` prints
+the means over seeds and the time to accuracy, and draws P@1 against seconds, with the results of peers.py.
 """
 
 from __future__ import annotations

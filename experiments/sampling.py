@@ -1,4 +1,4 @@
-"""P@1 against the size of the active set, for LSH and for uniform draws, and the softmax mass that each finds.
+"""P@1 and the softmax mass found, against the size of the active set, for LSH and for uniform draws.
 
     python experiments/sampling.py data/wordnet [--percents 1 2.5 5 10]
 

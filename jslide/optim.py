@@ -57,7 +57,7 @@ class RowAdam:
 def apply_rows(
     optimizer: RowAdam, table: jax.Array, state: RowAdamState, gradient: RowGrad | jax.Array
 ) -> tuple[jax.Array, RowAdamState]:
-    """One step, in place if `table` and `state` are donated. A gradient shaped like `table` touches every row."""
+    """One step, in place if `table` and `state` are donated. A dense gradient touches every row."""
     rate = optimizer.learning_rate
     scalars = (state.count, jnp.asarray(rate(state.count) if callable(rate) else rate, jnp.float32))
     arrays = (_as_matrix(table), *state.moments)

@@ -122,13 +122,13 @@ def buckets_for(labels: int, capacity: int) -> int:
 
 
 def _cells(tables: Tables, codes: jax.Array) -> jax.Array:
-    """[n, tables] codes as numbers among the buckets of all tables. XLA fuses a gather by one index better."""
+    """[n, tables] codes as numbers among all tables' buckets. XLA fuses a gather by one index better."""
     count, buckets = tables.fill.shape
     return jnp.where(codes == PAD, PAD, codes + buckets * jnp.arange(count, dtype=jnp.int32)[None, :])
 
 
 def _uniform(key: jax.Array, count: int, labels: int) -> jax.Array:
-    """`count` distinct labels, each with the chance count / labels: one from each stretch of a random cycle."""
+    """Distinct labels, each with the chance count / labels: one from each stretch of a random cycle."""
     size, longer = divmod(labels, count)
     stretch = jnp.arange(count, dtype=jnp.int32)
     within = noise.below(noise.branch(key, 0), (count,), jnp.where(stretch < longer, size + 1, size))

@@ -22,8 +22,8 @@ def score(
 ) -> tuple[jax.Array, jax.Array]:
     """Each row's logsumexp over its negatives, each divided by its chance; and each positive's logit.
 
-    For a shared set, `label_rows` and `bias` are those of `active.ids`. For a set a row, they are those of all
-    labels. `bound` promises that no product of a hidden vector and a label's is larger in size, which is faster.
+    For a shared set, `label_rows` and `bias` are those of `active.ids`. For a set a row, they are those
+    of all labels. A `bound` on the size of any product of a hidden vector and a label's makes this faster.
     """
     slots = positives._replace(ids=active.positive_slots)
     if active.ids.ndim == 1:

@@ -10,7 +10,7 @@ from jslide.ops.sparse import PAD
 
 
 def first_places(ids: jax.Array, size: int) -> jax.Array:
-    """For each of [n] `ids`, the first place that holds the same id. `PAD` for an id that is not below `size`."""
+    """For each of [n] `ids`, the first place that holds the same id; `PAD` if it is not below `size`."""
     if not ids.size:
         return ids
     if uses_kernels():

@@ -30,7 +30,7 @@ def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> Ro
     if uses_kernels():
         from jslide.ops.kernels import embedding
 
-        # Nothing is zeroed, and only repeats need atomics. XLA's are faster than those of Pallas, which fence.
+        # Nothing is zeroed, and only repeats need atomics. XLA's are faster, since Pallas's fence.
         sums, first = embedding.first_terms(rows, is_first, gradient), jnp.where(is_first, PAD, first)
     else:
         sums = jnp.zeros_like(terms)

@@ -19,7 +19,7 @@ def inverse_lengths(vectors: jax.Array) -> jax.Array:
 def gather_rows(
     table: jax.Array, ids: jax.Array, dtype: jnp.dtype, unit: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """`table[ids]` in `dtype`, zero for `PAD`, and scaled to length 1 if `unit`; and the [n, 1] factors used."""
+    """`table[ids]` in `dtype`, zero for `PAD`, scaled to length 1 if `unit`; and the [n, 1] factors."""
     if uses_kernels():
         from jslide.ops.kernels import gather
 

@@ -25,7 +25,7 @@ def update_rows(
         return update.update_rows(rule, arrays, gradient, scalars)
     ids = gradient.ids
     old = [take(array, ids) for array in arrays]
-    # Gathering everything first lets XLA write in place; otherwise it copies a table that is still to be read.
+    # Gathering everything first lets XLA write in place, where it would copy a table still to be read.
     new = jax.lax.optimization_barrier(rule(ids[:, None], gradient.values.astype(jnp.float32), old, scalars))
     return [
         array.at[ids].set(rows.astype(array.dtype), mode="drop", wrap_negative_indices=False)

@@ -36,7 +36,7 @@ def resolve(config: Config, data: Dataset) -> Config:
     default("hidden", (1024 if labels > 10_000 and features + labels <= _WIDE_ROWS else 512,))
     # A true label must be able to outweigh all the others, whose sum grows with their number.
     default("scale", round(max(8.0, 5 + 0.95 * math.log(labels)), 1))
-    # Roots keep one rare or repeated word from ruling its row. Dense vectors, such as embeddings, stay as given.
+    # Roots keep one rare or repeated word from ruling its row. Dense vectors stay as given.
     is_sparse = data.features.nnz < _SPARSE_SHARE * rows * features
     default("value_power", 0.5 if is_sparse and config.normalize else 1.0)
     default("dropout", 0.3)

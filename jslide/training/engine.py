@@ -64,7 +64,7 @@ class Engine:
     ) -> Iterator[int]:
         """Epoch `number` over `rows`, after its first `steps_done` steps. Gives each step's rows once queued.
 
-        The learning rate goes in a line between `rates`. `rows_seen` so far, in all epochs, times the rebuilds.
+        The learning rate goes in a line between `rates`. `rows_seen` in all epochs times the rebuilds.
         """
         epoch = self._shuffled(rows, number)
         first_step, sizes = int(self.state.step) - steps_done, np.diff(epoch.bounds).tolist()
