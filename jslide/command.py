@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import glob
 import io
@@ -35,8 +36,15 @@ class _Messages(logging.Handler):
                 print(kind + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def run_command(main: Callable[[], None]) -> NoReturn:
-    """Run `main` and exit. A fault that the user can mend is one message and status 2."""
+def run_command(main: Callable[[], None], skip_teardown: bool = False) -> NoReturn:
+    """Run `main` and exit. A fault that the user can mend is one message and status 2.
+
+    With `skip_teardown`, a success leaves it to the system to free memory and devices, which is quicker.
+    Threads are still waited for, and the exit handlers of what `main` imported still run.
+    """
+    succeeded = False
+    if skip_teardown:
+        atexit.register(lambda: _exit_now() if succeeded else None)  # the first registered runs last
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -57,7 +65,13 @@ def run_command(main: Callable[[], None]) -> NoReturn:
         logger.error(message)
         status = _BAD_INPUT
     _drop_unwritable_output()
+    succeeded = status == 0
     sys.exit(status)
+
+
+def _exit_now() -> None:
+    _drop_unwritable_output()
+    os._exit(0)
 
 
 def prepare_jax(cache: bool = True) -> None:

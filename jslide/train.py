@@ -179,4 +179,4 @@ def _join_processes(arguments: argparse.Namespace) -> bool:
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, skip_teardown=True)

@@ -51,6 +51,37 @@ def test_exit_status_and_message(own_logger, capsys, fault, status, message):
     assert (stop.value.code, *capsys.readouterr()) == (status, "", "news\n" + message)
 
 
+SKIPS_TEARDOWN = """
+import atexit, sys, threading
+from jslide.command import run_command
+
+class Slow:
+    def __del__(self, print=print):
+        print("teardown")
+
+def main():
+    global kept
+    kept = Slow()
+    atexit.register(print, "handler")
+    threading.Timer(0.1, print, ["thread"]).start()
+    if sys.argv[1] != "0":
+        sys.exit(int(sys.argv[1]))
+
+run_command(main, skip_teardown=True)
+"""
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_skipping_the_teardown_loses_no_work_and_no_failure(status):
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONUNBUFFERED"}
+    line = [sys.executable, "-c", SKIPS_TEARDOWN, str(status)]
+    done = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (
+        status,
+        ["thread", "handler"] + ["teardown"] * bool(status),
+    )
+
+
 def test_a_fault_of_the_program_keeps_its_traceback(own_logger):
     with pytest.raises(ZeroDivisionError):
         command.run_command(lambda: 1 / 0)
