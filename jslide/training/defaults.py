@@ -12,6 +12,7 @@ from jslide.config import Config
 from jslide.data.batches import batch_capacity
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
+from jslide.inference.neighbours import default_neighbours
 
 _LEAST_STEPS = 200  # so that tiny data is learned too
 _SPARSE_SHARE = 0.1
@@ -41,7 +42,7 @@ def resolve(config: Config, data: Dataset) -> Config:
     default("value_power", 0.5 if is_sparse and config.normalize else 1.0)
     default("dropout", 0.3)
     default("input_dropout", 0.0)
-    default("neighbours", 50)
+    default("neighbours", default_neighbours(data.features))
 
     batch_size = default("batch_size", min(1024, max(32, _power_of_two(rows / 32))))
     steps = math.ceil(rows / batch_size)
