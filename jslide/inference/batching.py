@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.batches import unit_rows
+from jslide.data.batches import network_inputs
 from jslide.data.matrices import make_csr
 from jslide.ops.sparse import PAD, SparseRows
 
@@ -29,7 +29,7 @@ def bucket(size: int, least: int) -> int:
     return least
 
 
-def batches(features: csr_matrix, sizes: Sequence[int], normalize: bool) -> Iterator[Batch]:
+def batches(features: csr_matrix, sizes: Sequence[int], power: float, normalize: bool) -> Iterator[Batch]:
     """Every batch has the first of `sizes` that holds all rows, or else the last."""
     count, offsets = features.shape[0], features.indptr.astype(np.int64)
     size = next((size for size in sizes if size >= count), sizes[-1])
@@ -43,7 +43,7 @@ def batches(features: csr_matrix, sizes: Sequence[int], normalize: bool) -> Iter
         ends = offsets[start : stop + 1] - offsets[start]
         part = make_csr(features.data[entries], features.indices[entries], ends, features.shape[1])
         yield Batch(
-            start, stop, _padded(unit_rows(part) if normalize else part, size, bucket(ends[-1], usual))
+            start, stop, _padded(network_inputs(part, power, normalize), size, bucket(ends[-1], usual))
         )
         start = stop
 

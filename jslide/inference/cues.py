@@ -17,10 +17,10 @@ _BLOCK_PAIRS = 1 << 20
 _NORM = 8  # a row's features often repeat one another, so their cues add up to little more than the largest
 
 
-def build_cues(index: RowIndex, labels: csr_matrix, budget: int) -> csr_matrix:
+def build_cues(index: RowIndex, labels: csr_matrix, longest: int) -> csr_matrix:
     """[lists, labels]: (n - 1) / (m + 1), where n of a list's m rows have the label.
 
-    A list that was cut off at `budget` has none.
+    Lists past `longest` have none: they cost the most, and the network has rows enough to learn from.
     """
     lists = make_csr(index.shares, index.places, index.offsets, len(index.order))
     labels, stack = labels[index.order], RowStack()
@@ -28,7 +28,7 @@ def build_cues(index: RowIndex, labels: csr_matrix, budget: int) -> csr_matrix:
     def count(span: tuple[int, int]) -> csr_matrix:
         part = rows_between(lists, *span)
         sizes = np.diff(part.indptr)
-        useful = (sizes > 1) & (sizes < budget)
+        useful = (sizes > 1) & (sizes <= longest)
         places = part.indices[np.repeat(useful, sizes)]
         cues = make_csr(None, places, offsets_of(sizes * useful), part.shape[1]) @ labels
         cues.data = (cues.data - 1) / np.repeat((sizes + 1).astype(np.float32), np.diff(cues.indptr))

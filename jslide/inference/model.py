@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import numbers
 import os
@@ -25,6 +24,7 @@ from jslide.inference import placement, programs, storage
 from jslide.inference.batching import Batch, batches, bucket
 from jslide.inference.neighbours import Voters, with_neighbours
 from jslide.inference.requests import as_exclusions, as_label_ids, check_k, check_search
+from jslide.inference.row_index import rows_between
 from jslide.inference.shortlists import Shortlister, choose_shortlister
 from jslide.nn.architecture import ROW_WEIGHTS, Architecture
 from jslide.ops.backend import uses_kernels
@@ -276,9 +276,8 @@ class Model:
 
         # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
         depth = 0 if self._mesh is not None and jax.default_backend() == "cpu" else _IN_FLIGHT
-        for batch, votes in _with_votes(
-            batches(features, fitting, self.architecture.normalize), features, voters
-        ):
+        stream = batches(features, fitting, self.architecture.value_power, self.architecture.normalize)
+        for batch, votes in _with_votes(stream, features, voters):
             results = then(programs.encode(self._mesh, self.architecture, encoder, batch.rows), batch, votes)
             pending.append((batch, jax.copy_to_host_async(results)))
             if len(pending) > depth:
@@ -337,14 +336,18 @@ def _with_votes(
     if voters is None:
         yield from ((batch, None) for batch in stream)
         return
-    ahead, behind = itertools.tee(stream)
-    for batch, blocks in zip(behind, voters.bonuses(features, (b[:2] for b in ahead)), strict=True):
-        shape, sizes = (batch.rows.row_count, voters.rule.labels), np.zeros(batch.rows.row_count, np.int32)
-        sizes[: batch.stop - batch.start] = np.concatenate([np.diff(block.indptr) for block in blocks])
-        ids, bonuses = np.full(shape, PAD, np.int32), np.zeros(shape, np.float32)
-        filled = np.arange(shape[1]) < sizes[:, None]
-        ids[filled] = np.concatenate([block.indices for block in blocks])
-        bonuses[filled] = np.concatenate([block.data for block in blocks])
+    blocks, width = voters.bonuses(features), voters.rule.labels
+    block, used = rows_between(features, 0, 0), 0
+    for batch in stream:
+        shape = batch.rows.row_count, width
+        ids, bonuses, done = np.full(shape, PAD, np.int32), np.zeros(shape, np.float32), 0
+        while missing := batch.stop - batch.start - done:
+            if used == block.shape[0]:
+                block, used = next(blocks), 0
+            part = rows_between(block, used, min(used + missing, block.shape[0]))
+            rows, filled = slice(done, done + part.shape[0]), np.arange(width) < np.diff(part.indptr)[:, None]
+            ids[rows][filled], bonuses[rows][filled] = part.indices, part.data
+            used, done = used + part.shape[0], rows.stop
         yield batch, programs.Votes(ids, bonuses)  # type: ignore[arg-type]
 
 

@@ -1,4 +1,4 @@
-"""The vote of a row's nearest training rows, which adds to the network's logits. This file imports no JAX.
+"""The vote of a row's nearest training rows, which adds to the network's logits.
 
 A hidden vector blurs rare features, and the training rows keep them. The rows, their index and the rule's
 constants are among a model's extras, so that every release scores a saved model alike.
@@ -6,9 +6,9 @@ constants are among a model's extras, so that every release scores a saved model
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -21,6 +21,9 @@ from jslide.errors import ConfigError
 from jslide.inference.cues import build_cues, strongest_cues
 from jslide.inference.row_index import RowIndex, build_index, largest, nearest_rows, rows_between
 
+if TYPE_CHECKING:
+    from jslide.inference.device_index import DeviceIndex
+
 _RULE = "vote_rule"
 _KEPT = ("kept_values", "kept_features", "kept_feature_offsets", "kept_labels", "kept_label_offsets")
 _INDEX = tuple(f"index_{field}" for field in RowIndex._fields)
@@ -30,6 +33,7 @@ _LEAST_POSTINGS, _MOST_POSTINGS = 2048, 16_384
 _IDF_POWER = 0.6
 _SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
+_HOST_ROWS = 16_384  # are searched in less time than an accelerator takes to start
 _BLOCK_VALUES = 1 << 22  # the most that a block's scratch arrays should hold
 
 
@@ -44,12 +48,12 @@ class Rule(NamedTuple):
     neighbours: int
     postings: int  # the most that a row reads of the index
     labels: int = 64  # only this many get their bonus, the largest
-    rank_offset: float = 6.0
+    rank_offset: float = 5.0
     damping: float = 1.5  # the network already favours the labels of very close rows
     sharing: float = 0.25
     weight: float = 1.0
-    floor: float = 0.025
-    cue_weight: float = 2.5
+    floor: float = 0.04
+    cue_weight: float = 2.0
 
 
 def default_neighbours(features: csr_matrix) -> int:
@@ -72,7 +76,7 @@ def keep_rows(data: Dataset, neighbours: int | None, row_weights: np.ndarray | N
         weights = _feature_weights(x)
     voters = np.ones(x.shape[0], bool) if row_weights is None else np.asarray(row_weights) > 0
     index = build_index(x, weights, voters, rule.postings)
-    cues = build_cues(index, y, rule.postings if rule.cue_weight else 0)
+    cues = build_cues(index, y, rule.postings // 8 if rule.cue_weight else 0)
     arrays = x.data, x.indices, x.indptr, y.indices, y.indptr, *index, cues.data, cues.indices, cues.indptr
     return {_RULE: np.array(rule, np.float64), **dict(zip(_KEPT + _INDEX + _CUES, arrays, strict=True))}
 
@@ -116,6 +120,8 @@ class Voters:
         )
         if (lists, sizes) != ({2 * features}, {count}):
             raise ValueError("the kept rows and their index have sizes that do not fit each other")
+        self._lock, self._served = threading.Lock(), 0
+        self._device: DeviceIndex | None = None
         self._compared = 2 * rule.neighbours
         each = max(rule.postings, self._compared * (rows.features.nnz + rows.labels.nnz) // max(count, 1))
         self._block = min(max(_BLOCK_VALUES // each, 1), _BLOCK_ROWS)
@@ -131,22 +137,36 @@ class Voters:
         values, ids, offsets = (np.asarray(extras[name]) for name in _CUES)
         return cls(rule, rows, index, make_csr(values, ids, offsets, schema.labels))
 
-    def bonuses(self, features: csr_matrix, spans: Iterable[tuple[int, int]]) -> Iterator[list[csr_matrix]]:
-        """For each span of rows, their [rows, labels] bonuses in consecutive blocks. Threads work ahead."""
-        starts = ((start, stop, range(start, stop, self._block)) for start, stop in spans)
-        ahead, behind = itertools.tee(starts)
-        blocks = (
-            rows_between(features, at, min(at + self._block, stop)) for _, stop, ats in ahead for at in ats
+    def bonuses(self, features: csr_matrix) -> Iterator[csr_matrix]:
+        """[rows, labels], in consecutive blocks. Threads work ahead."""
+        rule, rows, device = self.rule, features.shape[0], self._device_for(features.shape[0])
+        sizes, block = (
+            (rule.neighbours, rule.postings, self._compared),
+            device.block if device else self._block,
         )
-        results = (map if features.shape[0] <= self._block else ordered_map)(self._count, blocks)
-        for _, _, ats in behind:
-            yield list(itertools.islice(results, len(ats)))
 
-    def _count(self, queries: csr_matrix) -> csr_matrix:
+        def count(start: int) -> csr_matrix:
+            queries = rows_between(features, start, min(start + block, rows))
+            if device:
+                return self._tally(queries, device.nearest_rows(queries))
+            return self._tally(queries, nearest_rows(self._index, self._rows.features, queries, *sizes))
+
+        return (map if rows <= block else ordered_map)(count, range(0, rows, block))
+
+    def _device_for(self, rows: int) -> DeviceIndex | None:
+        if rows < _BLOCK_ROWS:
+            return None
+        with self._lock:
+            before, self._served = self._served, self._served + rows
+            if before < _HOST_ROWS <= self._served:
+                from jslide.inference.device_index import DeviceIndex
+
+                sizes = self.rule.neighbours, self.rule.postings, self._compared
+                self._device = DeviceIndex.if_useful(self._index, self._rows.features, *sizes)
+            return self._device
+
+    def _tally(self, queries: csr_matrix, near: csr_matrix) -> csr_matrix:
         rule, rows = self.rule, self._rows
-        near = nearest_rows(
-            self._index, rows.features, queries, rule.neighbours, rule.postings, self._compared
-        )
         ranks = np.arange(near.nnz) - np.repeat(near.indptr[:-1], np.diff(near.indptr))
         sizes = np.maximum(rows.labels.indptr[near.indices + 1] - rows.labels.indptr[near.indices], 1)
         shares = (sizes * (rows.labels.shape[0] / max(rows.labels.nnz, 1))) ** -rule.sharing

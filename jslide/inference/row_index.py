@@ -14,13 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.batches import unit_rows
+from jslide.data.batches import network_inputs
 from jslide.data.matrices import RowStack, make_csr, offsets_of
 from jslide.data.parallel import ordered_map
 
 _BLOCK_VALUES = 1 << 20
 _SHARE_BITS = 16  # of a posting's value, which only picks the rows to compare
-_FOCUS = 6  # a value claims the budget by this power of its size. 2 found fewer of the true neighbours
 _FRACTIONS = 1 << 24
 _ROUNDS = 4  # in which what short lists leave of the budget is handed to the others
 
@@ -80,12 +79,22 @@ def nearest_rows(
     index: RowIndex, rows: csr_matrix, queries: csr_matrix, count: int, budget: int, compared: int
 ) -> csr_matrix:
     """[queries, rows]: the positive cosines of up to `count` rows for each query, stored nearest first."""
-    queries = unit_rows(_weighted(queries, index.weights))
-    leaders = largest(_partial_cosines(index, queries, budget), compared, ordered=False)
+    queries, starts, reads = plan_reads(index, queries, budget)
+    leaders = largest(_partial_cosines(index, queries, starts, reads), compared, ordered=False)
     found = index.order[leaders.indices]
     cosines = _dots(queries, index.weights, rows[found], leaders.indptr, index.lengths[found])
     best = largest(make_csr(cosines, leaders.indices, leaders.indptr, len(index.order)), count)
     return make_csr(best.data, index.order[best.indices], best.indptr, rows.shape[0])
+
+
+def plan_reads(
+    index: RowIndex, queries: csr_matrix, budget: int
+) -> tuple[csr_matrix, np.ndarray, np.ndarray]:
+    """The queries weighted and of length 1; and for each value, its first posting and how many to read."""
+    queries = network_inputs(_weighted(queries, index.weights), power=1, normalize=True)
+    lists = lists_of(queries)
+    starts = index.offsets[lists]
+    return queries, starts, _share_out(budget, queries, index.offsets[lists + 1] - starts)
 
 
 def largest(matrix: csr_matrix, count: int, ordered: bool = True) -> csr_matrix:
@@ -119,11 +128,10 @@ def rows_between(matrix: csr_matrix, start: int, stop: int) -> csr_matrix:
     return make_csr(matrix.data[span], matrix.indices[span], offsets - offsets[0], matrix.shape[1])
 
 
-def _partial_cosines(index: RowIndex, queries: csr_matrix, budget: int) -> csr_matrix:
+def _partial_cosines(
+    index: RowIndex, queries: csr_matrix, starts: np.ndarray, reads: np.ndarray
+) -> csr_matrix:
     """[queries, places]: what the postings that each query reads add up to."""
-    lists = lists_of(queries)
-    starts = index.offsets[lists]
-    reads = _share_out(budget, queries, index.offsets[lists + 1] - starts)
     ends = offsets_of(reads)
     at = np.repeat(starts - ends[:-1], reads)
     at += np.arange(len(at))
@@ -133,7 +141,8 @@ def _partial_cosines(index: RowIndex, queries: csr_matrix, budget: int) -> csr_m
 
 def _share_out(budget: int, queries: csr_matrix, available: np.ndarray) -> np.ndarray:
     """The postings to read for each value: `budget` a query at most."""
-    sizes, claims = np.diff(queries.indptr), np.square(queries.data, dtype=np.float64) ** (_FOCUS // 2)
+    sizes, claims = np.diff(queries.indptr), np.square(queries.data, dtype=np.float64)
+    claims *= np.square(claims)  # the sixth power found more of the true neighbours than lower ones
     whole = available == 0
     for _ in range(_ROUNDS):
         left = budget - _row_sums(np.where(whole, available, 0), queries.indptr)

@@ -9,7 +9,7 @@ from jslide.inference.model import Model
 from jslide.inference.neighbours import keep_rows
 from jslide.nn.architecture import Architecture
 
-COSINE = Architecture(features=41, labels=301, hidden=(16,))
+COSINE = Architecture(features=41, labels=301, hidden=(16,), value_power=0.5)
 
 
 @pytest.fixture(scope="session")
@@ -52,6 +52,7 @@ def dense_logits():
             n: np.asarray(model.weights[n])[: s[0]].astype(np.float64) for n, s in net.shapes().items()
         }
         h = X.toarray().astype(np.float64)
+        h = np.sign(h) * abs(h) ** net.value_power
         h = unit(h) if net.normalize else h
         for layer in range(len(net.hidden)):
             h = h @ weights[f"kernel_{layer}" if layer else "input_table"] + weights[f"bias_{layer}"]

@@ -10,7 +10,7 @@ def test_rows_of_any_length_arrive_whole_in_few_shapes():
     X = sparse.csr_matrix((np.arange(50_000) < np.array(lengths)[:, None]) * np.arange(1.0, 12)[:, None])
     X = X.astype(np.float32)
     rebuilt, shapes, end = np.zeros(X.shape), set(), 0
-    for start, stop, rows in batches(X, (1, 4), normalize=False):
+    for start, stop, rows in batches(X, (1, 4), 1, normalize=False):
         assert start == end
         end, real = stop, rows.ids != PAD
         np.add.at(rebuilt, (start + rows.rows[real], rows.ids[real]), rows.values[real])

@@ -9,7 +9,7 @@ from sklearn.preprocessing import normalize
 from jslide.data.arrays import as_features
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, ModelError
-from jslide.inference import cues, neighbours
+from jslide.inference import cues, device_index, neighbours
 from jslide.inference.model import load
 from jslide.inference.neighbours import Rule, default_neighbours, keep_rows, kept_rows
 
@@ -119,6 +119,20 @@ def test_blocks_and_threads_change_nothing(make_voting, X, dense_scores, assert_
     model, rows = make_voting(), np.arange(300) % 13
     assert_best(model.predict(X[rows]), dense_scores(model, X)[rows], 5)
     assert model.predict(X[:0])[0].shape == (0, 5)
+
+
+@pytest.mark.parametrize("free", [10**6, 10**11])
+def test_many_rows_move_the_search_to_a_device_with_room(
+    make_voting, X, dense_scores, assert_best, monkeypatch, free
+):
+    monkeypatch.setattr(device_index, "free_bytes", lambda: free)
+    monkeypatch.setattr(device_index, "_MOST_ROWS", 9)
+    monkeypatch.setattr(neighbours, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(neighbours, "_HOST_ROWS", 20)
+    model = make_voting()
+    for moved in (False, free > 10**6):
+        assert_best(model.predict(X), dense_scores(model, X), 5)
+        assert (model._voters._device is not None) == moved
 
 
 def test_shards_and_tables_give_the_same_answers(voting, X, dense_scores, assert_best, tmp_path):

@@ -4,6 +4,7 @@ from scipy import sparse
 
 from jslide.data.arrays import as_features
 from jslide.inference import row_index
+from jslide.inference.device_index import DeviceIndex
 from jslide.inference.row_index import build_index, largest, nearest_rows
 
 
@@ -44,7 +45,8 @@ def test_a_tight_budget_is_kept_and_spent_on_the_telling_features():
     rows, queries = as_features(x[50:]), as_features(x[:50])
     index = build_index(rows, np.ones(530, np.float32), np.ones(2950, bool), 100)
     assert np.diff(index.offsets).max() == 100
-    assert np.diff(row_index._partial_cosines(index, queries, 100).indptr).max() <= 100
+    reads = np.add.reduceat(row_index.plan_reads(index, queries, 100)[2], queries.indptr[:-1])
+    assert 99 <= reads.min() <= reads.max() <= 100
     cosines = unit(x[:50]) @ unit(x[50:]).T
     ids, found = search(x[50:], x[:50], 5, 100, 40)
     np.testing.assert_allclose(found, -np.sort(-cosines)[:, :5], atol=1e-5)
@@ -58,6 +60,21 @@ def test_the_largest_of_very_uneven_rows(monkeypatch):
     x[17] = np.arange(90)
     expected = np.where(x >= np.sort(x)[:, [-3]], np.maximum(x, 0), 0)
     np.testing.assert_allclose(largest(as_features(x), 3).toarray(), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_device_finds_the_same_rows(binary):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(640, 333)) * (rng.random((640, 333)) < 4 / np.arange(4, 337))
+    x[[5, 605]], x[[0, 600, 639]], x[601, 1:] = rng.normal(size=333), 0, 0
+    x[400:600] = x[200:400]  # ties
+    rows, queries = (as_features(part != 0 if binary else part) for part in (x[:600], x[600:]))
+    index = build_index(rows, rng.uniform(0.1, 1, 333).astype(np.float32), np.arange(600) != 9, 150)
+    expected = nearest_rows(index, rows, queries, 7, 150, 14)
+    found = DeviceIndex(index, rows, 7, 150, 14).nearest_rows(queries)
+    np.testing.assert_array_equal(found.indptr, expected.indptr)
+    np.testing.assert_array_equal(found.indices, expected.indices)
+    np.testing.assert_allclose(found.data, expected.data, atol=1e-6)
 
 
 def test_ties_favour_no_end_of_the_file():
