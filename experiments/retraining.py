@@ -2,8 +2,8 @@
 
 python experiments/retraining.py DATA_DIR [--share 0.2] [--seeds 3] [--set key=value ...]
 
-Random labels are called new until their rows make that share of the training file. A first model is trained on
-the other rows, and then retrained on these. "Old" test rows have no new label, and "new" ones have one.
+Random labels are called new until their rows make that share of the training file. A first model is
+trained on the others, and then retrained on these. "New" test rows have a new label, and "old" ones none.
 Every model is scored as a network alone, with no neighbours' vote, so that the lines differ only in training.
 """
 

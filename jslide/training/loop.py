@@ -71,7 +71,7 @@ def train(job: Job, report: Report | None = None) -> tuple[Model, Progress]:
 class _Run:
     def __init__(self, job: Job, report: Report) -> None:
         began = time.perf_counter()
-        self.job, self.report = job, report
+        self.job, self.report, self._clock_started = job, report, began
         if jax.process_count() > 1:
             settings = {k: v for k, v in job.config.settings().items() if k not in resuming.FREE_KEYS}
             settings |= {key: getattr(job.config, key) for key in ("devices", "data_on_device")}
@@ -140,6 +140,11 @@ class _Run:
             "validation data": resuming.describe_data(job.valid, is_text),
             "init_from": start,
         }
+
+    @functools.cached_property
+    def _copy_best(self) -> Callable[[Weights], Weights]:
+        has_room = memory.has_room_for_best(self.engine.plan)
+        return validation.copy_to_devices if has_room else validation.copy_to_host
 
     def _split(self) -> None:
         config, data = self.config, self.lessons.data
@@ -247,7 +252,7 @@ class _Run:
         if validation.is_best(progress.scores, self.watched.labels.shape[0]):
             progress.best_epoch, self.best = progress.epoch, None
             if progress.epoch < progress.last_epoch and not self.refits:
-                self.best = validation.copy_to_host(self.engine.state.weights)
+                self.best = self._copy_best(self.engine.state.weights)
 
     def _evaluate(self, data: Dataset) -> dict[str, Any]:
         """Of the network alone: a kept row would vote for itself."""

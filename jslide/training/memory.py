@@ -48,7 +48,7 @@ def check(plan: Plan, data: Dataset, config: Config) -> bool:
             f"needs about {_size(needed + resident * data_bytes)} a device, and {_size(free)} is free. "
             f"{''.join(hint + ' ' for hint in _stray_ids(data))}{_remedy(plan, data, config, free)}"
         )
-    if _validates(config) and not _shares_host_memory():
+    if _validates(config) and not _shares_host_memory() and not _is_ample(plan, free - needed):
         best = weight_bytes(plan) * plan.shards // jax.process_count()
         if best > (free := int(processes.gather(host_free_bytes()).min())):
             raise ConfigError(
@@ -59,6 +59,13 @@ def check(plan: Plan, data: Dataset, config: Config) -> bool:
         for hint in _stray_ids(data):
             logger.warning(hint)
     return resident
+
+
+def has_room_for_best(plan: Plan) -> bool:
+    """Whether devices that hold the state can spare a copy of the weights, which is faster than the host."""
+    if _shares_host_memory():
+        return False
+    return _is_ample(plan, int(processes.gather(free_bytes(plan, weight_bytes(plan))).min()))
 
 
 def check_disk(plan: Plan, data: Dataset, config: Config, out: Path) -> None:
@@ -140,6 +147,11 @@ def _card_free_bytes() -> int:
 
 def _shares_host_memory() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def _is_ample(plan: Plan, spare: int) -> bool:
+    """The margin is for the temporary arrays of steps and of scoring."""
+    return spare > weight_bytes(plan) + needed_bytes(plan)
 
 
 def _validates(config: Config) -> bool:

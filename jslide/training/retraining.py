@@ -75,7 +75,8 @@ def averaged(weights: Weights, earlier: Saved, share: float, counts: np.ndarray)
     logger.info(
         f"The earlier model kept no rows to rehearse, so its weights are averaged in, at {share:.0%}."
     )
-    known, result = earlier.label_counts, {}
+    known = earlier.label_counts
+    result: Weights = {}
     label_shares = (np.where(counts[: len(known)] > 0, share, 1) * (known > 0)).astype(np.float32)
     for name in list(weights):
         new, parts = weights.pop(name), []

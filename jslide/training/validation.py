@@ -44,7 +44,7 @@ def has_stalled(scores: Sequence[float], patience: int) -> bool:
 
 
 def copy_to_host(weights: Weights) -> Weights:
-    """A copy that outlives the donation of `weights`. Each process holds the rows of its own devices."""
+    """Each process holds the rows of its own devices."""
     return _copy(weights, "pinned_host")
 
 
@@ -53,5 +53,6 @@ def copy_to_devices(weights: Weights) -> Weights:
 
 
 def _copy(weights: Weights, memory_kind: str) -> Weights:
+    """It outlives the donation of `weights`."""
     places = {name: weight.sharding.with_memory_kind(memory_kind) for name, weight in weights.items()}
     return jax.block_until_ready(jax.device_put(weights, places, may_alias=False))

@@ -24,6 +24,7 @@ SAMPLED = {
     "learning_rate": 0.03,
     "scale": 12.0,
     "dropout": 0.2,
+    "value_power": 1.0,
     "neighbours": 0,
     "active_labels": 160,
     "tables": 2,

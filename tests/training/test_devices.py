@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 simulate
 # A large eps keeps Adam from blowing up the rounding in a gradient that is nearly zero.
 EXACT = {"sampler": "full", "eps": 1e-3, "learning_rate": 0.01, "epochs": 2, "input_dropout": 0.1}
 EVERY_LABEL = {"sampler": "per_row", "min_active_labels": 1000, "active_labels": 1000, "hash": "wta"}
-SLIDE_NET = {"hidden": [8, 6], "activation": "relu", "head": "dot", "output_bias": True, "loss": "softmax"}
+DEEP_NET = {"hidden": [8, 6], "activation": "relu", "head": "dot", "output_bias": True, "loss": "decoupled"}
 COLLECTIVE = re.compile(r"= (.*?) (all-\w+|reduce-scatter|collective-\w+|ragged-all-to-all)[\w-]*\(")
 
 
@@ -57,7 +57,7 @@ def test_with_every_label_active_the_devices_make_no_difference(assert_same_as_o
 
 
 def test_nor_with_a_set_for_each_row(assert_same_as_one_device):
-    assert_same_as_one_device([3], **EXACT | EVERY_LABEL | SLIDE_NET, init_scale=0.3, bias_init_scale=0.1)
+    assert_same_as_one_device([3], **EXACT | EVERY_LABEL | DEEP_NET, init_scale=0.3, bias_init_scale=0.1)
 
 
 def test_nor_with_fewer_rows_features_and_labels_than_devices(assert_same_as_one_device):

@@ -78,13 +78,16 @@ def test_data_stays_on_the_host_when_the_device_is_short(make_job, free):
         check(make_job(data_on_device=True))
 
 
-def test_the_best_weights_need_room_on_the_host(make_job, monkeypatch, free):
-    free(1e9)
+def test_the_best_weights_need_room_on_the_host_or_the_device(make_job, monkeypatch, free):
+    job = make_job()
+    free(2 * memory.needed_bytes(make_plan(resolve(job.config, job.data), job.data)))
     monkeypatch.setattr(memory, "_shares_host_memory", lambda: False)
     monkeypatch.setattr(memory, "host_free_bytes", lambda: 1000)
     check(make_job())
     with pytest.raises(ConfigError, match="best weights on the host"):
         check(make_job(valid_rows=4))
+    free(1e9)
+    check(make_job(valid_rows=4))
 
 
 def test_a_container_limit_counts_less_what_is_in_use(tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def stopped(make_job, after, tmp_path_factory):
-    stop(make_job(out=(out := tmp_path_factory.mktemp("stopped")), should_stop=after(2), b2=0.999, seed=3))
+    stop(make_job(out=(out := tmp_path_factory.mktemp("stopped")), should_stop=after(2), seed=3))
     return out
 
 
@@ -100,7 +100,7 @@ def test_tables_that_no_longer_fit_are_rebuilt(make_job, out):
     [
         ({"hidden": [9]}, r"hidden = \[8\], and now \[9\]"),
         ({"seed": 0}, "seed = 3, and now 0"),
-        ({"loss": "softmax", "epochs": 4}, 'loss = "decoupled", and now "softmax"; epochs = 3, and now 4'),
+        ({"head": "dot", "epochs": 4}, 'head = "cosine", and now "dot"; epochs = 3, and now 4'),
     ],
 )
 def test_other_settings_are_refused_by_name(make_job, out, changes, named):

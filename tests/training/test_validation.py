@@ -72,6 +72,14 @@ def test_training_stops_early_with_the_best_weights(
     assert [np.array_equal(model.weights["label_table"], table) for table in tables].index(True) == best
 
 
+def test_the_best_weights_may_wait_on_the_device(make_job, other_data, scripted, monkeypatch):
+    monkeypatch.setattr("jslide.training.memory._shares_host_memory", lambda: False)
+    monkeypatch.setattr(validation, "copy_to_host", pytest.fail)
+    tables = scripted(60, 40, 30)
+    model, _ = train(make_job(valid=other_data))
+    np.testing.assert_array_equal(model.weights["label_table"], tables[1])
+
+
 def test_patience_zero_runs_every_epoch(make_job, other_data, scripted):
     scripted(60, 40, 30, 20, 10, 5)
     _, progress = train(make_job(valid=other_data, epochs=6, patience=0))
