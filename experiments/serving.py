@@ -43,6 +43,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", metavar="MODEL_DIR")
     parser.add_argument("file", metavar="FILE")
+    parser.add_argument(
+        "--neighbours", type=int, help="rows that vote (default: as trained; 0: the network alone)"
+    )
     arguments = parser.parse_args()
     prepare_jax(cache=False)
     start = time.perf_counter()
@@ -52,9 +55,11 @@ def main() -> None:
 
     report: dict[str, Any] = {"device": jax.devices()[0].device_kind, "cores": thread_count()}
     report["import_s"] = round(time.perf_counter() - start, 2)
-    seconds, model = timed(load, arguments.model)
+    seconds, model = timed(load, arguments.model, neighbours=arguments.neighbours)
     report |= {"load_s": round(seconds, 3), "memory_mb_after_load": memory()}
     report["weights_mb"] = sum(array.nbytes for array in model.weights.values()) // 10**6
+    report["vote_mb"] = sum(array.nbytes for array in model.extras.values()) // 10**6
+    report["neighbours"] = model.settings.get("neighbours") or 0
     data = read_labelled(arguments.file, model.schema)
     rows = data.features.shape[0]
     report |= {"labels": model.architecture.labels, "width": model.architecture.hidden[-1], "rows": rows}

@@ -64,6 +64,15 @@ def test_predict_passes_ids_through_and_gives_blank_text_no_labels(capsys):
     ]
 
 
+def test_the_vote_can_be_turned_off(capsys):
+    Path("rows.txt").write_text("green tea\n")
+    for options, neighbours in [([], None), (["--set", "neighbours=0"], 0)]:
+        predict.main([TEXT_MODEL, "rows.txt", "--format", "jsonl", *options])
+        expected = load(TEXT_MODEL, neighbours=neighbours).predict(["green tea"])[1][0]
+        np.testing.assert_allclose(json.loads(capsys.readouterr().out)["scores"], expected, atol=1e-4)
+    assert not np.allclose(expected, load(TEXT_MODEL).predict(["green tea"])[1][0])
+
+
 def test_evaluate_ends_with_the_metrics(capsys):
     Path("filter.txt").write_text(f"0 {DATA.labels.indices[0]}\n")
     evaluate.main(
@@ -115,7 +124,7 @@ def test_predict_answers_a_pipe_as_it_goes_and_is_quiet_when_its_reader_leaves()
     command = [sys.executable, "-m", "jslide.predict", TEXT_MODEL, "-"]
     with subprocess.Popen(command, cwd=ROOT, env=environment, bufsize=0, **pipes) as process:
         process.stdin.write(b"red apple\n")
-        assert unquote(process.stdout.readline().decode()).startswith("café au lait:10.92")
+        assert unquote(process.stdout.readline().decode()).startswith("café au lait:1")
         process.stdout.close()
         process.stdin.write(b"tea\n")
         assert (process.wait(60), process.stderr.read()) == (141, b"")

@@ -6,8 +6,9 @@ Format 1, which every later release must load:
                     and shape of each), files (the pieces of each, as start, size and CRC-32), and a checksum
     weights-XXXX/   NAME.npy for each array, with bfloat16 as uint16; and the files of `Schema`
 
-The arrays are those of `Architecture.shapes`, "label_counts", and any number of extras. A save fills a new
-subfolder and then renames model.json into place, so the folder holds the old model or the new one, whole.
+The arrays are those of `Architecture.shapes`, "label_counts", and any number of extras, such as those of
+`neighbours.keep_rows`. A save fills a new subfolder and then renames model.json into place, so the folder
+holds the old model or the new one, whole.
 """
 
 from __future__ import annotations

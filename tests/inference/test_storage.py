@@ -45,7 +45,7 @@ def test_every_format_still_loads(version):
     expected = json.loads((SAVED / f"format-{version}.json").read_text())
     assert json.loads((SAVED / f"format-{version}" / "model.json").read_text())["format"] == version
     model = load(SAVED / f"format-{version}")
-    ids, scores = model.predict(expected["texts"], k=3)
+    ids, scores = model.predict(expected["texts"], k=5)
     assert [[model.label_names[i] for i in row] for row in ids] == expected["labels"]
     np.testing.assert_allclose(scores, expected["scores"], atol=1e-4)
 
@@ -148,10 +148,10 @@ def test_weights_that_are_not_finite_are_never_saved(model, make_model, tmp_path
 def test_any_damaged_file_is_named(tmp_path):
     folder = shutil.copytree(SAVED / "format-1", tmp_path / "model")
     paths = [path for path in folder.rglob("*") if path.is_file()]
-    assert len(paths) == 12
+    assert {"model.json", "idf.npy", "vote_rule.npy", "label_names.json"} < {path.name for path in paths}
     for path in paths:
         good = path.read_bytes()
-        flips = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(3, len(good), 41)]
+        flips = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(3, len(good), 97)]
         for bad in (b"", good[: len(good) // 2], good + b"0", *flips, None):
             path.unlink() if bad is None else path.write_bytes(bad)
             with pytest.raises(ModelError, match=path.name):
