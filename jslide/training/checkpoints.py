@@ -13,9 +13,11 @@ Only the arrays named there are needed. The others are used if they still fit, a
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
 import shutil
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -134,8 +136,22 @@ class Checkpoints:
 def _write(folder: Path, arrays: dict[str, jax.Array]) -> None:
     import orbax.checkpoint as ocp
 
+    _ignore_abandoned_writes()
     with _checkpointer() as checkpointer:
         checkpointer.save(folder, ocp.args.PyTreeSave(arrays))
+
+
+@functools.cache
+def _ignore_abandoned_writes() -> None:
+    """When one write fails Orbax closes its event loop, and TensorStore prints a traceback for each other."""
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        is_abandoned = trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"
+        if not (is_abandoned and kind is RuntimeError):
+            show(kind, error, trace)
+
+    sys.excepthook = hook
 
 
 def _checkpointer() -> Any:

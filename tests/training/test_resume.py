@@ -123,13 +123,13 @@ def test_other_data_is_refused_by_name(make_job, data, out):
 def test_later_defaults_and_keys_do_not_strand_a_checkpoint(out, monkeypatch):
     @dataclasses.dataclass(frozen=True)
     class Later(Config):
-        b2: float = 0.95
+        weight_decay: float = 0.25
         novelty: int = 7
 
     monkeypatch.setattr(resuming, "KEYS", (*KEYS, "novelty"))
     monkeypatch.setattr(resuming, "BEFORE_KEY_EXISTED", {"novelty": 0})
     config = resuming.resumed_config(Later(seed=3, backend="interpret"), out)
-    assert (config.b2, config.novelty, config.hidden, config.backend) == (Config.b2, 0, (8,), "interpret")
+    assert (config.weight_decay, config.novelty, config.hidden, config.backend) == (0, 0, (8,), "interpret")
     with pytest.raises(ConfigError, match="novelty = 0, and now 5"):
         resuming.resumed_config(Later(seed=3, novelty=5), out)
 
