@@ -144,14 +144,13 @@ def _write(folder: Path, arrays: dict[str, jax.Array]) -> None:
 @functools.cache
 def _ignore_abandoned_writes() -> None:
     """When one write fails Orbax closes its event loop, and TensorStore prints a traceback for each other."""
-    show = sys.excepthook
+    show = sys.unraisablehook
 
-    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        is_abandoned = trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"
-        if not (is_abandoned and kind is RuntimeError):
-            show(kind, error, trace)
+    def hook(fault: Any) -> None:
+        if not (fault.exc_type is RuntimeError and str(fault.exc_value) == "Event loop is closed"):
+            show(fault)
 
-    sys.excepthook = hook
+    sys.unraisablehook = hook
 
 
 def _checkpointer() -> Any:
