@@ -33,7 +33,7 @@ _LEAST_POSTINGS, _MOST_POSTINGS = 2048, 16_384
 _IDF_POWER = 0.6
 _SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
-_HOST_ROWS = 16_384  # are searched in less time than an accelerator takes to start
+_HOST_ROWS = 16_384  # fewer do not repay compiling the search for an accelerator
 _BLOCK_VALUES = 1 << 22  # the most that a block's scratch arrays should hold
 
 
@@ -52,7 +52,7 @@ class Rule(NamedTuple):
     damping: float = 1.5  # the network already favours the labels of very close rows
     sharing: float = 0.25
     weight: float = 1.0
-    floor: float = 0.04
+    floor: float = 0.06
     cue_weight: float = 2.0
 
 
@@ -62,22 +62,20 @@ def default_neighbours(features: csr_matrix) -> int:
 
 
 def keep_rows(data: Dataset, neighbours: int | None, row_weights: np.ndarray | None = None) -> dict[str, Any]:
-    """The extras with which a model counts votes. They share `data`'s arrays. A weight of 0 bars a row."""
+    """The extras with which a model counts votes. A row of weight 0 does not vote."""
     if not neighbours:
         return {}
     x, y = (rows_between(matrix, 0, matrix.shape[0]) for matrix in (data.features, data.labels))
     rule = Rule(neighbours, min(max(_ALL_POSTINGS // max(x.shape[0], 1), _LEAST_POSTINGS), _MOST_POSTINGS))
     if _is_dense(x):
-        rule, weights = (
-            rule._replace(damping=0, weight=0.5, floor=0.1, cue_weight=0),
-            np.ones(x.shape[1], np.float32),
-        )
-    else:
-        weights = _feature_weights(x)
+        rule = rule._replace(damping=0, weight=0.5, floor=0.1, cue_weight=0)
+    weights = np.ones(x.shape[1], np.float32) if _is_dense(x) else _feature_weights(x)
     voters = np.ones(x.shape[0], bool) if row_weights is None else np.asarray(row_weights) > 0
     index = build_index(x, weights, voters, rule.postings)
     cues = build_cues(index, y, rule.postings // 8 if rule.cue_weight else 0)
-    arrays = x.data, x.indices, x.indptr, y.indices, y.indptr, *index, cues.data, cues.indices, cues.indptr
+    # A caller may change its matrices after training, which must not change the model.
+    kept = (a.copy() if a.flags.writeable else a for a in (x.data, x.indices, x.indptr, y.indices, y.indptr))
+    arrays = *kept, *index, cues.data, cues.indices, cues.indptr
     return {_RULE: np.array(rule, np.float64), **dict(zip(_KEPT + _INDEX + _CUES, arrays, strict=True))}
 
 
@@ -114,16 +112,14 @@ class Voters:
         _check_rows("postings", index.places, index.offsets, len(index.shares), len(index.order))
         _check_rows("order", index.order, np.array([0, len(index.order)]), len(index.order), count)
         _check_rows("cues", cues.indices, cues.indptr, len(cues.data), rows.labels.shape[1])
-        lists, sizes = (
-            {len(index.offsets) - 1, cues.shape[0], 2 * len(index.weights)},
-            {len(index.lengths), rows.labels.shape[0]},
-        )
-        if (lists, sizes) != ({2 * features}, {count}):
+        lists = {len(index.offsets) - 1, cues.shape[0], 2 * len(index.weights)}
+        if lists != {2 * features} or {len(index.lengths), rows.labels.shape[0]} != {count}:
             raise ValueError("the kept rows and their index have sizes that do not fit each other")
         self._lock, self._served = threading.Lock(), 0
         self._device: DeviceIndex | None = None
-        self._compared = 2 * rule.neighbours
-        each = max(rule.postings, self._compared * (rows.features.nnz + rows.labels.nnz) // max(count, 1))
+        compared = 2 * rule.neighbours
+        self._sizes = rule.neighbours, rule.postings, compared
+        each = max(rule.postings, compared * (rows.features.nnz + rows.labels.nnz) // max(count, 1))
         self._block = min(max(_BLOCK_VALUES // each, 1), _BLOCK_ROWS)
 
     @classmethod
@@ -139,17 +135,14 @@ class Voters:
 
     def bonuses(self, features: csr_matrix) -> Iterator[csr_matrix]:
         """[rows, labels], in consecutive blocks. Threads work ahead."""
-        rule, rows, device = self.rule, features.shape[0], self._device_for(features.shape[0])
-        sizes, block = (
-            (rule.neighbours, rule.postings, self._compared),
-            device.block if device else self._block,
-        )
+        rows, device = features.shape[0], self._device_for(features.shape[0])
+        block = device.block if device else self._block
 
         def count(start: int) -> csr_matrix:
             queries = rows_between(features, start, min(start + block, rows))
             if device:
                 return self._tally(queries, device.nearest_rows(queries))
-            return self._tally(queries, nearest_rows(self._index, self._rows.features, queries, *sizes))
+            return self._tally(queries, nearest_rows(self._index, self._rows.features, queries, *self._sizes))
 
         return (map if rows <= block else ordered_map)(count, range(0, rows, block))
 
@@ -161,8 +154,7 @@ class Voters:
             if before < _HOST_ROWS <= self._served:
                 from jslide.inference.device_index import DeviceIndex
 
-                sizes = self.rule.neighbours, self.rule.postings, self._compared
-                self._device = DeviceIndex.if_useful(self._index, self._rows.features, *sizes)
+                self._device = DeviceIndex.if_useful(self._index, self._rows.features, *self._sizes)
             return self._device
 
     def _tally(self, queries: csr_matrix, near: csr_matrix) -> csr_matrix:
@@ -170,7 +162,7 @@ class Voters:
         ranks = np.arange(near.nnz) - np.repeat(near.indptr[:-1], np.diff(near.indptr))
         sizes = np.maximum(rows.labels.indptr[near.indices + 1] - rows.labels.indptr[near.indices], 1)
         shares = (sizes * (rows.labels.shape[0] / max(rows.labels.nnz, 1))) ** -rule.sharing
-        near.data = (np.exp(-rule.damping * near.data) * shares / (rule.rank_offset + ranks)).astype(
+        near.data = np.exp(-rule.damping * near.data) * (shares / (rule.rank_offset + ranks)).astype(
             np.float32
         )
         votes, cues = near @ rows.labels, strongest_cues(self._cues, queries)

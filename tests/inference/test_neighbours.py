@@ -169,6 +169,7 @@ def test_the_rows_come_back_as_they_were(voting, model, training_rows, tmp_path)
     voting.save(tmp_path)
     kept = kept_rows(load(tmp_path).extras, voting.schema)
     assert (kept.features != training_rows.features).nnz == (kept.labels != training_rows.labels).nnz == 0
+    assert not np.shares_memory(voting.extras["kept_values"], training_rows.features.data)
     assert keep_rows(training_rows, 0) == {}
     assert kept_rows(model.extras, model.schema) is None
 
