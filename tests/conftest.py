@@ -1,5 +1,7 @@
 import os
 
+# To run the kernels for real: JAX_PLATFORMS=cuda python -m pytest tests/ops tests/nn tests/lsh
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling is most of the suite's time, and its arrays are too small to repay optimised code.
