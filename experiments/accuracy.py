@@ -4,7 +4,7 @@
     python experiments/accuracy.py report
 
 A folder holds train.txt and test.txt, compressed or not. `run` prints one JSON line a run. `report` prints
-the means over seeds and the time to accuracy, and draws P@1 against seconds, with the results of peers.py.
+the means over seeds, and draws P@1 against seconds, with the results of peers.py.
 """
 
 from __future__ import annotations
@@ -70,21 +70,12 @@ def grouped(runs: list[Run]) -> dict[str, dict[str, list[Run]]]:
     return groups
 
 
-def seconds_to(runs: list[Run], target: float) -> float:
-    """The mean, over seeds, of the time of the first epoch whose network has that P@1."""
-    return mean(next((s for s, p in line["curve"] if p >= target), float("inf")) for line in runs)
-
-
 def print_table(name: str, samplers: dict[str, list[Run]]) -> None:
     for sampler, runs in samplers.items():
         figures = [f"{key} {mean(line[key] for line in runs):.2f}" for key in runs[0] if "@" in key]
         spread = stdev(line["p@1"] for line in runs) if len(runs) > 1 else float("nan")
         seconds = mean(line["curve"][-1][0] for line in runs)
         print(f"{name}, {sampler}: {', '.join(figures)}; P@1 deviation {spread:.2f}; {seconds:.2f} s")
-    if {"lsh", "full"} <= samplers.keys():
-        target = mean(max(p for _, p in line["curve"]) for line in samplers["full"]) - 1
-        sampled, full = (seconds_to(samplers[sampler], target) for sampler in ("lsh", "full"))
-        print(f"{name}, to P@1 {target:.2f}: lsh {sampled:.2f} s, full {full:.2f} s, {full / sampled:.1f}x")
 
 
 def draw(groups: dict[str, dict[str, list[Run]]], peers: list[Run], path: Path) -> None:

@@ -50,6 +50,8 @@ def run_command(main: Callable[[], None], skip_teardown: bool = False) -> NoRetu
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
+    # Threads hand the interpreter's lock back and forth around NumPy calls, and by default wait 5 ms for it.
+    sys.setswitchinterval(2e-4)
     status = 0
     try:
         main()

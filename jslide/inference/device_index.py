@@ -54,6 +54,7 @@ class DeviceIndex:
         sizes = rows.indptr[index.order + 1] - starts
         arrays = index.places, index.shares, starts, sizes, lengths, rows.indices, rows.data
         self._arrays = _Arrays(*jax.block_until_ready(jax.device_put(arrays)))
+        self.nearest_rows(rows[:1])  # compiles once, where each of a pool's threads would
 
     @classmethod
     def if_useful(

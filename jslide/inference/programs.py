@@ -18,6 +18,7 @@ from jslide.inference.shortlists import Shortlister
 from jslide.nn.architecture import Architecture
 from jslide.nn.encoder import SparseEncoder
 from jslide.ops import shards
+from jslide.ops.backend import NO_TUNING
 from jslide.ops.label_vectors import (
     LabelVectors,
     all_logits,
@@ -37,7 +38,11 @@ class Votes(NamedTuple):
     bonuses: jax.Array  # [rows, n] float32, never negative: what each adds to its logit
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def _program(*static: int) -> Callable[[Callable[..., Any]], Any]:
+    return functools.partial(jax.jit, static_argnums=static, compiler_options=NO_TUNING)
+
+
+@_program(0, 1)
 def encode(
     mesh: Mesh | None, architecture: Architecture, weights: dict[str, jax.Array], rows: SparseRows
 ) -> jax.Array:
@@ -48,12 +53,12 @@ def encode(
     return _on_shards(run, mesh, ({name: spec_of(name) for name in weights}, _WHOLE))(weights, rows)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@_program(0, 1)
 def factors(mesh: Mesh | None, scale: float, table: jax.Array) -> jax.Array:
     return _on_shards(lambda _, table: cosine_factors(table, scale), mesh, (_SPLIT,), _SPLIT)(table)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@_program(0, 1, 2)
 def build_tables(mesh: Mesh | None, labels: int, shortlister: Shortlister, vectors: LabelVectors) -> Any:
     """Each array has a first axis of shards."""
 
@@ -63,7 +68,7 @@ def build_tables(mesh: Mesh | None, labels: int, shortlister: Shortlister, vecto
     return _on_shards(run, mesh, (_SPLIT,), _SPLIT)(vectors)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@_program(0, 1, 2, 3)
 def search(
     mesh: Mesh | None,
     labels: int,
@@ -105,7 +110,7 @@ def search(
     return _on_shards(run, mesh, (_SPLIT, _SPLIT, _WHOLE, _WHOLE))(vectors, tables, hidden, votes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@_program(0, 1)
 def log_softmax(
     mesh: Mesh | None,
     labels: int,

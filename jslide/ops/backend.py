@@ -15,6 +15,9 @@ from jslide.errors import ConfigError
 BACKENDS = ("auto", "xla", "pallas", "interpret")
 _LEAST_CAPABILITY = 8.0  # Triton's
 
+# For `jax.jit`. XLA otherwise tunes each product on a card as it compiles, which can take many seconds.
+NO_TUNING = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
 # Part of `jax.jit`'s cache key, so that a function traced for one back end is never reused for another.
 _override = jax.make_user_context("auto")
 

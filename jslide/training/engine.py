@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -14,10 +15,12 @@ from jslide.config import Config
 from jslide.data.batches import network_inputs
 from jslide.data.dataset import Dataset
 from jslide.training import memory
-from jslide.training.feed import Epoch, Feeder
+from jslide.training.feed import Epoch, Feed, Feeder
 from jslide.training.plan import make_plan
 from jslide.training.programs import compile_programs
 from jslide.training.state import TrainState, replicate
+
+_FEEDS_AHEAD = 4  # of data that is not resident. One thread gathers rows more slowly than a card uses them
 
 
 class Engine:
@@ -36,7 +39,7 @@ class Engine:
         example = self._feeder.feed(epoch, range(1), 0, (0, 0))
         self._seed = example.seed
         self.programs = compile_programs(self.plan, example, config.reshuffle_rows != config.rebuild_rows)
-        self._pool = ThreadPoolExecutor(1, thread_name_prefix="jslide-feed")
+        self._pool = ThreadPoolExecutor(_FEEDS_AHEAD, thread_name_prefix="jslide-feed")
         self._upcoming: tuple[np.ndarray, int, Future[Epoch]] | None = None
         # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
         self._waits = self.plan.mesh is not None and jax.default_backend() == "cpu"
@@ -69,12 +72,12 @@ class Engine:
         epoch = self._shuffled(rows, number)
         first_step, sizes = int(self.state.step) - steps_done, np.diff(epoch.bounds).tolist()
         segments = list(self._feeder.segments(epoch, steps_done))
-        upcoming = None
+        feeds: deque[Future[Feed]] = deque()
         for index, steps in enumerate(segments):
-            feed = upcoming.result() if upcoming else self._feeder.feed(epoch, steps, first_step, rates)
-            if index + 1 < len(segments):
-                upcoming = self._pool.submit(self._feeder.feed, epoch, segments[index + 1], first_step, rates)
-            else:
+            for later in segments[index + len(feeds) : index + _FEEDS_AHEAD]:
+                feeds.append(self._pool.submit(self._feeder.feed, epoch, later, first_step, rates))
+            feed = feeds.popleft().result()
+            if not feeds:
                 self._upcoming = rows, number + 1, self._pool.submit(self._feeder.shuffle, rows, number + 1)
             for step in steps:
                 self.state = self.programs.step(self.state, self.tables, feed)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jslide.ops.backend import use_backend
+from jslide.ops.backend import NO_TUNING, use_backend
 from jslide.ops.shards import AXIS
 from jslide.training.feed import Feed
 from jslide.training.plan import Plan
@@ -41,9 +41,10 @@ def jitted(plan: Plan) -> Programs:
             bound = jax.shard_map(bound, mesh=plan.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         return jax.jit(bound, **options)
 
-    # A step is some forty kernels, most of them tiny, which a CUDA graph can then run side by side.
-    overlaps = plan.backend == "pallas" and plan.mesh is None
-    compiler = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"} if overlaps else None
+    compiler: dict[str, Any] = dict(NO_TUNING) if plan.backend == "pallas" else {}
+    if plan.backend == "pallas" and plan.mesh is None:
+        # A step is some forty kernels, most of them tiny, which a CUDA graph can then run side by side.
+        compiler["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     return Programs(
         program(initial_state, (whole, whole), state),
         program(

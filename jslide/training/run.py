@@ -23,7 +23,7 @@ from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, load
 from jslide.inference.neighbours import kept_rows
-from jslide.training import folder
+from jslide.training import folder, picture
 from jslide.training.loop import Job, train
 from jslide.training.progress import Progress
 from jslide.training.report import Report
@@ -109,10 +109,8 @@ def _score(model: Model, job: Job, exclude: csr_matrix | None, progress: Progres
 
 def _draw(progress: Progress, path: Path) -> None:
     try:
-        from jslide.training.picture import draw
-
-        draw(progress.history, path)
-    except Exception as error:  # never worth a finished run
+        picture.draw(progress.history, path)
+    except OSError as error:  # never worth a finished run
         logger.warning(f"Cannot draw {path}: {error}")
 
 

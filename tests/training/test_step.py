@@ -84,7 +84,8 @@ def test_the_kernels_train_as_xla_does(make_job):
     assert found.plan.backend != expected.plan.backend
     for engine in (expected, found):
         run(engine, np.arange(50))
-    chex.assert_trees_all_close(weights_now(found), weights_now(expected), atol=2e-3)
+    for name, weight in weights_now(expected).items():  # on a card, both round their products to bfloat16
+        assert np.linalg.norm(weights_now(found)[name] - weight) < 0.01 * np.linalg.norm(weight)
     np.testing.assert_allclose(found.state.loss, expected.state.loss, rtol=1e-2)
 
 

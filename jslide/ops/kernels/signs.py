@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jslide.ops.kernels.launch import dot, launch, load, power_of_two, span, store, tile_span
 
 _ROWS = 64  # the least that Hopper's tensor cores take at full speed
+_FEW = 4096  # vectors, below which thinner and deeper tiles keep more of the card busy
 _TABLES = 16  # the narrowest product
 
 
@@ -18,10 +19,11 @@ def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.A
     count, width = vectors.shape
     tables = planes.shape[1] // digits
     group = min(tables, _TABLES, 128 // digits)  # the tables of one program
-    columns, depth = power_of_two(group * digits, 16), power_of_two(width, 16, 64)
+    tile, deepest = (16, 128) if count < _FEW else (_ROWS, 64)
+    columns, depth = power_of_two(group * digits, 16), power_of_two(width, 16, deepest)
 
     def kernel(vectors: Any, planes: Any, *rest: Any) -> None:
-        rows, first = tile_span(0, _ROWS)[:, None], pl.program_id(1) * group
+        rows, first = tile_span(0, tile)[:, None], pl.program_id(1) * group
 
         def add(step: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             heights, squares, levels = sums
@@ -33,7 +35,7 @@ def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.A
                 levels += jnp.sum(load(rest[0], units)[:, None] * normals.astype(jnp.float32), axis=0)
             return heights + dot(part.astype(normals.dtype), normals), squares, levels
 
-        zeros = tuple(jnp.zeros(shape, jnp.float32) for shape in ((_ROWS, columns), _ROWS, columns))
+        zeros = tuple(jnp.zeros(shape, jnp.float32) for shape in ((tile, columns), tile, columns))
         heights, squares, levels = jax.lax.fori_loop(0, pl.cdiv(width, depth), add, zeros)
         bits = heights - jnp.sqrt(squares)[:, None] * levels[None, :] > 0
         table = span(0, _TABLES)[None, :]
@@ -44,7 +46,7 @@ def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.A
         store(rest[-1], rows, first + table, value=codes, where=table < group)
 
     grid, out = (
-        (pl.cdiv(count, _ROWS), pl.cdiv(tables, group)),
+        (pl.cdiv(count, tile), pl.cdiv(tables, group)),
         jax.ShapeDtypeStruct((count, tables), jnp.int32),
     )
     centres = () if centre is None else (centre,)
