@@ -56,7 +56,7 @@ class Config(ReadOptions):
     neighbours: int | None = _key(int, None, 0, 1024)
 
     # Loss and optimizer
-    loss: str = _key(("decoupled", "softmax"), "softmax")
+    loss: str | None = _key(("decoupled", "softmax"))
     label_weight_power: float = _key(float, 0.6, 0, 1)  # each of a row's n labels weighs n ** -power
     epochs: int | None = _key(int, None, 1, 1_000_000)
     batch_size: int | None = _key(int, None, 1, 1 << 20)

@@ -32,7 +32,7 @@ def test_an_unknown_key_is_refused_with_the_nearest(typed, nearest):
         ("hidden", [], "at least one width"),
         ("hidden", [8, 0], "each width"),
         ("loss", "hinge", "one of decoupled, softmax"),
-        ("loss", None, "one of"),
+        ("head", None, "one of"),
         ("normalize", 1, "true or false"),
         ("train", "", "a path"),
         ("seed", None, "whole number"),

@@ -40,7 +40,8 @@ def single():
 
 @pytest.fixture(scope="module")
 def several():
-    return small(threshold=0.2).fit(X, [[100 + 3 * i for i in pair] for pair in PAIRS])
+    labels = [[100 + 3 * i for i in pair] for pair in PAIRS]
+    return small(threshold=0.2, settings={"loss": "softmax", "b1": 0.9}).fit(X, labels)
 
 
 def test_one_label_a_row(single):

@@ -30,6 +30,7 @@ _INDEX = tuple(f"index_{field}" for field in RowIndex._fields)
 _CUES = ("cue_values", "cue_labels", "cue_offsets")
 _ALL_POSTINGS = 1 << 29  # rows times a row's budget: small data can afford a closer search
 _LEAST_POSTINGS, _MOST_POSTINGS = 2048, 16_384
+_FEW_ROWS, _FEW_LABELS = 25_000, 8192
 _IDF_POWER = 0.6
 _SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
@@ -40,9 +41,10 @@ _BLOCK_VALUES = 1 << 22  # the most that a block's scratch arrays should hold
 class Rule(NamedTuple):
     """A label's bonus is `weight * log(1 + votes / floor) + cue_weight * cue`.
 
-    The neighbour at rank r, from 0, gives each of its n labels `exp(-damping * cosine) * (n / mean n) **
-    -sharing / (rank_offset + r)` votes. A bonus is never negative, so the best labels are all among the
-    network's best and those with a bonus. The constants were chosen on rows held out of training files.
+    The neighbour at rank r, from 0, gives each of its n labels `exp(-damping * cosine) * (cosine / nearest
+    cosine) ** focus * (n / mean n) ** -sharing / (rank_offset + r)` votes. A bonus is never negative, so the
+    best labels are all among the network's best and those with a bonus. The constants were chosen on rows
+    held out of training files.
     """
 
     neighbours: int
@@ -54,6 +56,7 @@ class Rule(NamedTuple):
     weight: float = 1.0
     floor: float = 0.06
     cue_weight: float = 2.0
+    focus: float = 0.0
 
 
 def default_neighbours(features: csr_matrix) -> int:
@@ -69,6 +72,8 @@ def keep_rows(data: Dataset, neighbours: int | None, row_weights: np.ndarray | N
     rule = Rule(neighbours, min(max(_ALL_POSTINGS // max(x.shape[0], 1), _LEAST_POSTINGS), _MOST_POSTINGS))
     if _is_dense(x):
         rule = rule._replace(damping=0, weight=0.5, floor=0.1, cue_weight=0)
+    elif x.shape[0] < _FEW_ROWS and y.shape[1] <= _FEW_LABELS:  # most neighbours are then far off
+        rule = rule._replace(focus=2, floor=0.04)
     weights = np.ones(x.shape[1], np.float32) if _is_dense(x) else _feature_weights(x)
     voters = np.ones(x.shape[0], bool) if row_weights is None else np.asarray(row_weights) > 0
     index = build_index(x, weights, voters, rule.postings)
@@ -162,6 +167,7 @@ class Voters:
         ranks = np.arange(near.nnz) - np.repeat(near.indptr[:-1], np.diff(near.indptr))
         sizes = np.maximum(rows.labels.indptr[near.indices + 1] - rows.labels.indptr[near.indices], 1)
         shares = (sizes * (rows.labels.shape[0] / max(rows.labels.nnz, 1))) ** -rule.sharing
+        shares *= (near.data / near.data[np.arange(near.nnz) - ranks]) ** rule.focus
         near.data = np.exp(-rule.damping * near.data) * (shares / (rule.rank_offset + ranks)).astype(
             np.float32
         )

@@ -17,64 +17,90 @@ from jslide.inference.neighbours import default_neighbours
 _LEAST_STEPS = 200  # so that tiny data is learned too
 _SPARSE_SHARE = 0.1
 _SMALL_DATA = 25_000  # rows
+_FEW_LABELS = 8192  # all of which are active
+_COMMON_ROWS, _SCARCE_ROWS = 30, 8  # for the mean label
 _WIDE_ROWS = 1 << 18  # of both tables, up to which a width of 1,024 keeps the model within 1 GiB
+
+
+class _Choices:
+    """The settings that are decided so far."""
+
+    def __init__(self, config: Config, data: Dataset) -> None:
+        self.config, self.chosen = config, dict[str, Any]()
+        (self.rows, self.features), self.labels = data.features.shape, data.labels.shape[1]
+        self.label_counts, uses = np.diff(data.labels.indptr), data.labels.nnz
+        is_own = config.sampler != "per_row"
+        self.is_sparse = data.features.nnz < _SPARSE_SHARE * self.rows * self.features
+        self.is_small = is_own and self.rows < _SMALL_DATA and self.labels <= _FEW_LABELS
+        self.has_common_labels = self.is_small and self.is_sparse and uses >= _COMMON_ROWS * self.labels
+        self.has_scarce_labels = is_own and uses < min(1.5 * self.rows, _SCARCE_ROWS * self.labels)
+
+    def default(self, key: str, value: Any) -> Any:
+        given = getattr(self.config, key)
+        return self.chosen.setdefault(key, value if given is None else given)
 
 
 def resolve(config: Config, data: Dataset) -> Config:
     """`config` with no setting of the model or its training left as None."""
-    (rows, features), labels = data.features.shape, data.labels.shape[1]
-    for key, given, found in (("features", config.features, features), ("labels", config.labels, labels)):
-        if given is not None and given != found:
+    run = _Choices(config, data)
+    for key in ("features", "labels"):
+        if (given := getattr(config, key)) not in (None, found := getattr(run, key)):
             raise ConfigError(
                 f"the config gives {given} {key}, but the training data has {found}. Mend whichever is wrong."
             )
-    chosen: dict[str, Any] = {}
+    run.default("neighbours", default_neighbours(data.features))
+    for choose in (_network, _schedule, _sampler, _optimizer):
+        choose(run)
+    return dataclasses.replace(config, **run.chosen)
 
-    def default(key: str, value: Any) -> Any:
-        given = getattr(config, key)
-        return chosen.setdefault(key, value if given is None else given)
 
-    default("hidden", (1024 if labels > 10_000 and features + labels <= _WIDE_ROWS else 512,))
+def _network(run: _Choices) -> None:
+    run.default("hidden", (1024 if run.labels > 10_000 and run.features + run.labels <= _WIDE_ROWS else 512,))
     # A true label must be able to outweigh all the others, whose sum grows with their number.
-    default("scale", round(max(8.0, 5 + 0.95 * math.log(labels)), 1))
+    scale = max(8.0, 5 + 0.95 * math.log(run.labels))
+    run.default("scale", round(scale * (1.25 if run.has_common_labels else 1), 1))
     # Roots keep one rare or repeated word from ruling its row. Dense vectors stay as given.
-    is_sparse = data.features.nnz < _SPARSE_SHARE * rows * features
-    default("value_power", 0.5 if is_sparse and config.normalize else 1.0)
-    default("dropout", 0.3)
-    default("input_dropout", 0.0)
-    default("neighbours", default_neighbours(data.features))
+    run.default("value_power", 0.5 if run.is_sparse and run.config.normalize else 1.0)
+    run.default("dropout", 0.2 if run.has_common_labels else 0.3)
+    run.default("input_dropout", 0.0)
+    run.default("loss", "decoupled" if run.is_small else "softmax")
 
-    batch_size = default("batch_size", min(1024, max(32, _power_of_two(rows / 32))))
-    steps = math.ceil(rows / batch_size)
-    epochs = default("epochs", max(10, math.ceil(_LEAST_STEPS / steps)))
-    default("patience", min(10, max(3, epochs // 2)))
-    default("valid_rows", 0 if config.epochs or config.valid else _valid_rows(rows))
-    default("learning_rate", round(4e-3 * (min(max(batch_size, 128), 1024) / 1024) ** (2 / 3), 4))
-    default("second_moment", "element")
 
-    label_counts = np.diff(data.labels.indptr)
-    tables = default("tables", 50 if config.sampler == "per_row" else 4)
-    bucket_capacity = default("bucket_capacity", 128 if config.sampler == "per_row" else 64)
-    if config.sampler == "per_row":
-        least = default("min_active_labels", 1500)
-        active = default(
-            "active_labels", min(labels, max(least, tables * bucket_capacity) + int(label_counts.max()))
-        )
-        default("reshuffle_rows", 20 * default("rebuild_rows", 25 * batch_size))
-    else:
-        positives = batch_capacity(label_counts, batch_size)
-        wanted = max(min(max(labels // 15, 8192), 32_768), positives + min(positives, 16_384))
-        active = default("active_labels", _rounded_up(wanted, 1024))
-        # A rebuild reads every label, so it must grow rarer with them to stay a small share of the time.
-        default("reshuffle_rows", default("rebuild_rows", batch_size * max(25, 4 * labels // active)))
+def _schedule(run: _Choices) -> None:
+    batch_size = run.default("batch_size", min(1024, max(32, _power_of_two(run.rows / 32))))
+    epochs = run.default("epochs", max(10, math.ceil(_LEAST_STEPS / math.ceil(run.rows / batch_size))))
+    run.default("patience", min(10, max(3, epochs // 2)))
+    run.default("valid_rows", 0 if run.config.epochs or run.config.valid else _valid_rows(run.rows))
+    rate = 4e-3 * (min(max(batch_size, 128), 1024) / 1024) ** (2 / 3)
+    run.default("learning_rate", round(rate * (0.6 if run.has_common_labels else 1), 4))
 
+
+def _sampler(run: _Choices) -> None:
+    batch_size, labels = run.chosen["batch_size"], run.labels
+    if run.config.sampler == "per_row":
+        stored = run.default("tables", 50) * run.default("bucket_capacity", 128)
+        negatives = max(run.default("min_active_labels", 1500), stored)
+        run.default("active_labels", min(labels, negatives + int(run.label_counts.max())))
+        run.default("reshuffle_rows", 20 * run.default("rebuild_rows", 25 * batch_size))
+        return
+    run.default("tables", 4)
+    run.default("bucket_capacity", 64)
+    positives = batch_capacity(run.label_counts, batch_size)
+    wanted = max(min(max(labels // 15, _FEW_LABELS), 32_768), positives + min(positives, 16_384))
+    active = run.default("active_labels", _rounded_up(wanted, 1024))
+    # A rebuild reads every label, so it must grow rarer with them to stay a small share of the time.
+    run.default("reshuffle_rows", run.default("rebuild_rows", batch_size * max(25, 4 * labels // active)))
+
+
+def _optimizer(run: _Choices) -> None:
     # Momentum spreads a gradient over the next ten touches of its row, which a rare label waits long for.
-    is_rare = config.sampler == "shared" and labels > 16 * active
-    default("b1", 0.0 if is_rare else 0.9)
+    # So does a rare feature, which matters in small data, and where few rows have each label.
+    is_rare = run.config.sampler == "shared" and run.labels > 16 * run.chosen["active_labels"]
+    b1 = run.default("b1", 0.0 if is_rare or run.is_small or run.has_scarce_labels else 0.9)
     # The second moment starts at zero, so a rare row's first step is (1 - b1) / sqrt(1 - b2) times the rate.
-    default("b2", 0.99 if chosen["b1"] else 0.9)
-    default("eps", 1e-6 if is_rare else 5e-5)
-    return dataclasses.replace(config, **chosen)
+    run.default("b2", 0.99 if b1 else 0.9)
+    run.default("eps", 1e-6 if is_rare else 5e-5)
+    run.default("second_moment", "element")
 
 
 def _valid_rows(rows: int) -> int:

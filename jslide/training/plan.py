@@ -69,7 +69,7 @@ class Plan:
 
 def make_plan(config: Config, data: Dataset) -> Plan:
     """`config` must be resolved."""
-    assert config.hidden and config.batch_size and config.eps and config.second_moment
+    assert config.hidden and config.batch_size and config.eps and config.second_moment and config.loss
     devices = config.devices or (jax.device_count() if jax.process_count() > 1 else 1)
     mesh = make_mesh(devices) if devices > 1 or jax.process_count() > 1 else None
     architecture = Architecture(

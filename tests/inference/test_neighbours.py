@@ -29,6 +29,7 @@ def dense_scores(training_rows, dense_logits):
             for rank, near in enumerate(np.argsort(-cosines)[: int(rule.neighbours)]):
                 if cosines[near] > 0 and y[near].any():
                     share = (y[near].sum() / y.sum(axis=1).mean()) ** -rule.sharing
+                    share *= (cosines[near] / cosines.max()) ** rule.focus
                     votes += (
                         y[near] * share * np.exp(-rule.damping * cosines[near]) / (rule.rank_offset + rank)
                     )

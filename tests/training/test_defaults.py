@@ -49,6 +49,22 @@ def test_labels_that_are_seldom_touched_get_no_momentum():
     assert [resolve(Config(), shaped(30_000, 100, labels)).b1 for labels in (300_000, 700_000)] == [0.9, 0.0]
 
 
+def test_small_data_gets_the_decoupled_loss_and_no_momentum():
+    shapes = (5000, 100, 1000), (5000, 100, 9000), (30_000, 100, 1000)
+    configs = [resolve(Config(), shaped(*shape)) for shape in shapes]
+    assert [(c.loss, c.b1) for c in configs] == [("decoupled", 0.0), ("softmax", 0.9), ("softmax", 0.9)]
+
+
+def test_one_scarce_label_a_row_gets_no_momentum():
+    assert [resolve(Config(), shaped(30_000, 100, labels, 1)).b1 for labels in (20_000, 1000)] == [0.0, 0.9]
+
+
+def test_common_labels_in_small_data_get_a_sharper_and_slower_fit():
+    common, other = (resolve(Config(), shaped(rows, 1000, 400)) for rows in (4000, 3999))
+    assert (common.scale, common.dropout, common.learning_rate) == (13.4, 0.2, 0.0006)
+    assert (other.scale, other.dropout, other.learning_rate) == (10.7, 0.3, 0.001)
+
+
 def test_roots_are_taken_of_sparse_values_only():
     powers = [resolve(Config(), shaped(100, features, 5)).value_power for features in (1000, 3)]
     assert powers == [0.5, 1.0]
