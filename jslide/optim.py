@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,6 +44,9 @@ class RowAdam:
     second_moment: str = "element"
 
     def __post_init__(self) -> None:
+        for name, limit in (("b1", 1), ("b2", 1), ("eps", math.inf), ("weight_decay", math.inf)):
+            if not isinstance(value := getattr(self, name), jax.core.Tracer) and not 0 <= value < limit:
+                raise ConfigError(f"{name} must be at least 0, and below {limit}; got {value}.")
         if self.second_moment not in ("element", "row"):
             raise ConfigError(f"second_moment must be element or row; got {self.second_moment!r}.")
 

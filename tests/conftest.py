@@ -45,6 +45,7 @@ def lower_for_cuda(monkeypatch):
     monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", verified)
 
     def lower(function, *args):
+        monkeypatch.setattr("jslide.ops.backend.supports_pallas", lambda: True)  # so products are in bfloat16
         card = jax.sharding.AbstractDevice(
             device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda"
         )

@@ -42,10 +42,6 @@ def cut_batches(totals: Sequence[np.ndarray], capacities: Sequence[int], batch_s
     return np.array(bounds, np.int32)
 
 
-def unit_rows(matrix: csr_matrix) -> csr_matrix:
-    return network_inputs(matrix, 1.0, normalize=True)
-
-
 def network_inputs(matrix: csr_matrix, power: float, normalize: bool) -> csr_matrix:
     """sign(x) * |x| ** power, and then each row scaled to length 1 if `normalize`.
 

@@ -38,13 +38,13 @@ class Sampler(Protocol):
 def active_set(
     positives: SparseRows, drawn: jax.Array, log_chance: Callable[[jax.Array], jax.Array], labels: int
 ) -> Active:
-    """The batch's true labels and the `drawn` ones, which may repeat or be `PAD`, as one shared set.
+    """One shared set of the batch's true labels and the `drawn` ones, which may repeat, or be `PAD` or -1.
 
     `log_chance(ids)` is the log of the chance that each id is among `drawn` at least once.
     """
     count = positives.ids.shape[0]
     padding = jnp.full(-(count + drawn.shape[0]) % ALIGNMENT, PAD, jnp.int32)
-    candidates = jnp.concatenate([positives.ids, drawn.astype(jnp.int32), padding])
+    candidates = jnp.concatenate([positives.ids, jnp.where(drawn < 0, PAD, drawn).astype(jnp.int32), padding])
     first = first_places(candidates, labels)
     slots = jnp.arange(candidates.shape[0], dtype=jnp.int32)
     ids = jnp.where(first == slots, candidates, PAD)

@@ -21,8 +21,8 @@ class PerRowSampler:
     """A row's true labels, then those in at least `threshold` of its buckets, then random ones.
 
     Random labels fill a set up to `min_active`. Where a set would pass `capacity`, labels from the buckets
-    are trimmed, each with the same chance. `capacity` must hold any row's true labels. The loss is not
-    corrected for how labels were chosen: `log_chance` is 0.
+    are trimmed, each with the same chance. `capacity` must hold any row's true labels, or the loss is
+    NaN. The loss is not corrected for how labels were chosen: `log_chance` is 0.
     """
 
     labels: int
@@ -74,7 +74,8 @@ class PerRowSampler:
         ids = ids.at[jnp.arange(rows)[:, None], slots].set(candidates, mode="drop")
         ids = ids.at[positives.rows, true_slots].set(true_ids, mode="drop")
         trimmed = found.sum(dtype=jnp.int32) - kept.sum(dtype=jnp.int32)
-        return Active(ids, jnp.zeros(ids.shape, jnp.float32), true_slots, trimmed)
+        log_chance = jnp.where(true_counts > self.capacity, jnp.nan, 0).astype(jnp.float32)
+        return Active(ids, jnp.broadcast_to(log_chance[:, None], ids.shape), true_slots, trimmed)
 
     def _hash(self, functions: object, key: jax.Array, table: jax.Array) -> Tables:
         real = table[: self.labels]

@@ -39,6 +39,11 @@ class SharedSampler:
     def __post_init__(self) -> None:
         if min(self.labels, self.negatives, self.bucket_capacity) < 1 or self.tables < 0:
             raise ConfigError(f"a sampler's sizes must be at least 1, and its tables at least 0; got {self}.")
+        if (family := self._family()) and self.negatives <= family.tables:
+            raise ConfigError(
+                f"{self.negatives} negatives a device leave no room to read each of {family.tables} tables. "
+                "Make the active set larger, or use fewer tables."
+            )
 
     def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> Tables | None:
         """New hash functions, and tables of the labels. `queries` are recent hidden vectors, to centre on."""
@@ -84,11 +89,10 @@ class SharedSampler:
         return active_set(positives, drawn, log_chance, self.labels)
 
     def _family(self) -> HashFamily | None:
-        tables = self.family.tables if self.family else self.tables
-        if not tables or self.negatives >= self.labels or self.negatives * TABLE_SHARE < tables:
+        if not self.tables or self.negatives >= self.labels:
             return None
         digits = round(math.log2(buckets_for(self.labels, self.bucket_capacity)))
-        return self.family or SimHash(tables, min(digits, MAX_DIGITS))
+        return self.family or SimHash(self.tables, min(digits, MAX_DIGITS))
 
     def _hash(
         self, family: HashFamily, functions: Any, key: jax.Array, table: jax.Array, queries: jax.Array | None
@@ -101,7 +105,7 @@ class SharedSampler:
     def _read(self, tables: Tables, key: jax.Array, codes: jax.Array) -> tuple[jax.Array, jax.Array, int]:
         """What the probes read, how many of them each bucket got, and the slots that each read."""
         rows, count = codes.shape
-        budget = int(self.negatives * TABLE_SHARE) // count  # of a table
+        budget = max(1, int(self.negatives * TABLE_SHARE) // count)  # of a table
         if budget < rows:
             first = noise.below(noise.branch(key, 0), (), rows)
             codes = take(codes, (first + jnp.arange(budget, dtype=jnp.int32)) % rows)

@@ -12,8 +12,10 @@ from jslide.nn.losses import Loss
 from jslide.nn.scoring import score
 from jslide.ops import shards
 from jslide.ops.backend import matmul_dtype
-from jslide.ops.gather import gather_rows, inverse_lengths, through_unit
+from jslide.ops.gather import TINY_SQUARE, gather_rows, inverse_lengths, through_unit
 from jslide.ops.sparse import PAD, RowGrad, SparseRows, take
+
+_HUGE_FACTOR = 0.9 * TINY_SQUARE**-0.5
 
 
 class HeadGradients(NamedTuple):
@@ -44,7 +46,9 @@ def head_gradients(
 
     def scores(hidden: jax.Array, rows: jax.Array, biases: Any) -> tuple[jax.Array, jax.Array]:
         if scale is not None:
-            hidden = hidden * (scale * inverse_lengths(hidden))
+            factors = inverse_lengths(hidden)
+            # A zero vector has no direction, and would get a gradient a million times the others'.
+            hidden = hidden * jnp.where(factors < _HUGE_FACTOR, scale * factors, 0)
             if not shared:
                 rows = rows.astype(jnp.float32) * inverse_lengths(rows.astype(jnp.float32))
         return score(hidden, rows, active, positives, bias=biases, bound=scale)

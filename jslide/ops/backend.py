@@ -43,6 +43,16 @@ def supports_pallas() -> bool:
     return float(device.compute_capability) >= _LEAST_CAPABILITY
 
 
+def runnable(name: str) -> str:
+    """`name`, unless this machine cannot run that back end."""
+    if name == "pallas" and not supports_pallas():
+        raise ConfigError(
+            f"the pallas back end needs an NVIDIA card of compute capability {_LEAST_CAPABILITY} or more, "
+            f"but JAX is running on {jax.local_devices()[0].device_kind}. Leave the back end on auto."
+        )
+    return name
+
+
 def matmul_dtype() -> jnp.dtype:
     """What the operands of the large matrix products are rounded to. They always add up in float32."""
     return jnp.dtype(jnp.bfloat16 if supports_pallas() or jax.default_backend() == "tpu" else jnp.float32)
@@ -52,7 +62,7 @@ def matmul_dtype() -> jnp.dtype:
 def _default_backend() -> str:
     name = _checked(os.environ.get("JSLIDE_BACKEND") or "auto", "JSLIDE_BACKEND")
     if name != "auto":
-        return name
+        return runnable(name)
     return "pallas" if supports_pallas() else "xla"
 
 

@@ -9,9 +9,19 @@ from jslide.ops.backend import uses_kernels
 from jslide.ops.duplicates import first_places
 from jslide.ops.sparse import PAD, RowGrad, SparseRows, take
 
+_FEW_ENTRIES = 4096  # cost little either way
+_DENSE_RATIO = 10  # cells for each entry, up to which a matrix product beats a gather
+
+
+def is_nearly_dense(rows: int, capacity: int, table_rows: int) -> bool:
+    """Whether a batch, such as one of sentence embeddings, is made into a matrix and multiplied."""
+    return capacity > max(_FEW_ENTRIES, table_rows) and rows * table_rows <= _DENSE_RATIO * capacity
+
 
 def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
     """[rows, width] float32. Use `embed_gradient` on its gradient: `jax.grad` does not pass through."""
+    if is_nearly_dense(rows.row_count, len(rows.ids), len(table)):
+        return jnp.dot(_as_matrix(rows, len(table)), table.astype(jnp.float32), precision="highest")
     if uses_kernels():
         from jslide.ops.kernels import embedding
 
@@ -23,9 +33,12 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
 
 def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> RowGrad:
     """The gradient of a table of `table_rows` rows, from the [rows, width] gradient of `embed`'s result."""
+    gradient = gradient.astype(jnp.float32)
+    if is_nearly_dense(rows.row_count, len(rows.ids), table_rows):
+        touched = jnp.full(table_rows, PAD, jnp.int32).at[rows.ids].set(rows.ids, mode="drop")
+        return RowGrad(touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest"))
     first = first_places(rows.ids, table_rows)
     is_first = first == jnp.arange(first.shape[0], dtype=jnp.int32)
-    gradient = gradient.astype(jnp.float32)
     terms = gradient.at[rows.rows].get(mode="clip") * rows.values[:, None]
     if uses_kernels():
         from jslide.ops.kernels import embedding
@@ -36,3 +49,11 @@ def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> Ro
         sums = jnp.zeros_like(terms)
     sums = sums.at[first].add(terms, mode="drop", wrap_negative_indices=False)
     return RowGrad(jnp.where(is_first, rows.ids, PAD), sums)
+
+
+def _as_matrix(rows: SparseRows, columns: int) -> jax.Array:
+    return (
+        jnp.zeros((rows.row_count, columns), jnp.float32)
+        .at[rows.rows, rows.ids]
+        .add(rows.values, mode="drop")
+    )

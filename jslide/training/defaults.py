@@ -72,7 +72,9 @@ def _schedule(run: _Choices) -> None:
     run.default("patience", min(10, max(3, epochs // 2)))
     run.default("valid_rows", 0 if run.config.epochs or run.config.valid else _valid_rows(run.rows))
     rate = 4e-3 * (min(max(batch_size, 128), 1024) / 1024) ** (2 / 3)
-    run.default("learning_rate", round(rate * (0.6 if run.has_common_labels else 1), 4))
+    rate *= 0.6 if run.has_common_labels else 1
+    # With no cosine to scale them up, logits grow only as the weights do.
+    run.default("learning_rate", 0.01 if run.config.head == "dot" else round(rate, 4))
 
 
 def _sampler(run: _Choices) -> None:

@@ -27,7 +27,7 @@ from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model
 from jslide.inference.neighbours import keep_rows
 from jslide.inference.storage import Saved
-from jslide.ops.backend import use_backend
+from jslide.ops.backend import runnable, use_backend
 from jslide.training import memory, processes, resuming, retraining, validation
 from jslide.training.checkpoints import Checkpoints
 from jslide.training.defaults import resolve
@@ -64,7 +64,8 @@ class Job:
 
 
 def train(job: Job, report: Report | None = None) -> tuple[Model, Progress]:
-    with use_backend(job.config.backend) if job.config.backend != "auto" else contextlib.nullcontext():
+    backend = runnable(job.config.backend)
+    with use_backend(backend) if backend != "auto" else contextlib.nullcontext():
         return _Run(job, report or Report()).finish()
 
 

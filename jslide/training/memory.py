@@ -23,6 +23,7 @@ from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 from jslide.lsh.per_row import PerRowSampler
 from jslide.lsh.shared import SharedSampler
+from jslide.ops.embedding import is_nearly_dense
 from jslide.training import processes
 from jslide.training.plan import Plan, make_plan
 
@@ -97,7 +98,11 @@ def needed_bytes(plan: Plan) -> int:
         cells if adam.second_moment == "element" else rows
     )
     copies = 2 if plan.backend == "pallas" else 6  # XLA gathers and rewrites each moment's rows
-    words += copies * plan.feature_capacity * hidden[0]
+    features = plan.shard_shapes()["input_table"][0]
+    if is_nearly_dense(plan.batch_size, plan.feature_capacity, features):
+        words += features * (copies * hidden[0] + plan.batch_size)
+    else:
+        words += copies * plan.feature_capacity * hidden[0]
     slots = sampler.labels
     if isinstance(sampler, SharedSampler | PerRowSampler) and (family := sampler.family):
         words += 2 * family.tables * (family.buckets * sampler.bucket_capacity + sampler.labels)

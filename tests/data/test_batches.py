@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 from jslide.data import batches
-from jslide.data.batches import batch_capacity, cut_batches, network_inputs, running_totals, unit_rows
+from jslide.data.batches import batch_capacity, cut_batches, network_inputs, running_totals
 
 LENGTHS = {
     "even": lambda rng, n: np.full(n, 7),
@@ -52,7 +52,7 @@ def test_unit_rows_scales_any_size_of_value_and_leaves_zeros(block, monkeypatch)
     matrix = sparse.csr_matrix(dense)
     matrix.data[-1] = dense[5, 0] = 0  # a stored zero
     expected = [[0, 0], [0.6, 0.8], [0, 0], [0.6, -0.8], [0.6, 0.8], [0, 0], [0, 0]]
-    np.testing.assert_allclose(unit_rows(matrix).toarray(), expected, rtol=1e-6)
+    np.testing.assert_allclose(network_inputs(matrix, 1, True).toarray(), expected, rtol=1e-6)
     np.testing.assert_array_equal(matrix.toarray(), dense)
 
 

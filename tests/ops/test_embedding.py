@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jslide.ops.embedding import embed, embed_gradient
+from jslide.ops.embedding import embed, embed_gradient, is_nearly_dense
+from jslide.ops.sparse import PAD
 from jslide.optim import to_dense
 
 SHAPES = [([1], 1, 1), ([0, 3, 0, 70, 17, 0], 71, 129), ([5] * 7, 6, 37)]
@@ -32,3 +33,15 @@ def test_lowers_for_cuda(lower_for_cuda, sparse_rows):
     rows, _ = sparse_rows([3, 40], 50)
     table = np.ones((50, 200), np.float32)
     assert lower_for_cuda(lambda t, r: embed_gradient(r, embed(t, r), 50), table, rows) == 3
+
+
+def test_nearly_dense_rows_give_the_same_as_a_matrix_product(backend, sparse_rows):
+    rows, dense = sparse_rows([150, 0, 90] * 20, 160)
+    rows = rows._replace(ids=jnp.where(rows.ids == 7, PAD, rows.ids))
+    dense[:, 7] = 0
+    assert is_nearly_dense(60, len(rows.ids), 160)
+    table, gradient = (np.random.default_rng(0).normal(size=(n, 5)).astype(np.float32) for n in (160, 60))
+    np.testing.assert_allclose(jax.jit(embed)(table, rows), dense @ table, atol=1e-4)
+    ids, values = jax.jit(embed_gradient, static_argnums=2)(rows, gradient, 160)
+    np.testing.assert_array_equal(ids, np.where(np.arange(160) == 7, PAD, np.arange(160)))
+    np.testing.assert_allclose(values, dense.T @ gradient, atol=1e-4)

@@ -6,9 +6,13 @@ from scipy import sparse
 
 from jslide.config import Config
 from jslide.data.dataset import Dataset
+from jslide.data.schema import Schema
+from jslide.data.synthetic import make_synthetic
 from jslide.errors import ConfigError
 from jslide.lsh.full import FullSampler
+from jslide.ops.backend import supports_pallas
 from jslide.training.defaults import resolve
+from jslide.training.loop import Job, train
 from jslide.training.plan import make_plan
 
 
@@ -80,3 +84,16 @@ def test_an_active_set_too_small_for_the_true_labels_is_refused():
     data = shaped(5000, 100, 50_000)
     with pytest.raises(ConfigError, match="active_labels is 100, but a batch's true labels alone"):
         make_plan(resolve(Config(active_labels=100), data), data)
+
+
+@pytest.mark.parametrize("head", ["cosine", "dot"])
+def test_either_head_learns_at_its_default_rate(head):
+    data = make_synthetic(400, 200, 20)
+    progress = train(Job(Config(head=head, hidden=(16,), neighbours=0), data, Schema(200, 20)))[1]
+    assert progress.history[-1]["train_p@1"] > 85
+
+
+@pytest.mark.skipif(supports_pallas(), reason="this card runs the kernels")
+def test_the_kernels_are_refused_without_a_card():
+    with pytest.raises(ConfigError, match="needs an NVIDIA card"):
+        train(Job(Config(backend="pallas"), shaped(1, 1, 1), Schema(1, 1)))

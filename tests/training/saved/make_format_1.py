@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 from jslide.config import Config
@@ -27,9 +28,7 @@ class SecondEpoch(Report):
 
 
 if __name__ == "__main__":
-    out = Path(__file__).with_name("format-1")
-    shutil.rmtree(out, ignore_errors=True)
-    out.mkdir()
+    out = Path(tempfile.mkdtemp())  # Orbax notes the path in what it writes
     data, valid = make_synthetic(251, 67, 211), make_synthetic(40, 67, 211, seed=1)
     write_xmc(data, out / "train.txt")
     write_xmc(valid, out / "valid.txt")
@@ -38,3 +37,5 @@ if __name__ == "__main__":
     (out / "run.json").write_text(json.dumps([GIVEN, losses]) + "\n")
     with contextlib.suppress(KeyboardInterrupt):
         train(dataclasses.replace(job, out=out, should_stop=lambda: report.has_ended), report)
+    shutil.rmtree(kept := Path(__file__).with_name("format-1"), ignore_errors=True)
+    shutil.move(out, kept)
