@@ -10,6 +10,7 @@ import logging
 import os
 import re
 import shutil
+import signal
 import sys
 import warnings
 from collections.abc import Callable
@@ -54,6 +55,8 @@ def run_command(main: Callable[[], None], skip_teardown: bool = False) -> NoRetu
     sys.setswitchinterval(2e-4)
     status = 0
     try:
+        if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as the package left it for the imports
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         main()
         if sys.stdout is not None:
             sys.stdout.flush()
@@ -62,13 +65,23 @@ def run_command(main: Callable[[], None], skip_teardown: bool = False) -> NoRetu
     except KeyboardInterrupt:
         status = _INTERRUPTED
     except Exception as error:
-        if (message := _describe(error)) is None:
+        if _is_interrupted_import(error):
+            status = _INTERRUPTED
+        elif (message := _describe(error)) is None:
             raise
-        logger.error(message)
-        status = _BAD_INPUT
+        else:
+            logger.error(message)
+            status = _BAD_INPUT
     _drop_unwritable_output()
     succeeded = status == 0
     sys.exit(status)
+
+
+def _is_interrupted_import(error: BaseException | None) -> bool:
+    """A compiled module that Ctrl-C stops as it loads raises an error of its own."""
+    while isinstance(error, ImportError | RuntimeError):
+        error = error.__cause__ or error.__context__
+    return isinstance(error, KeyboardInterrupt)
 
 
 def _exit_now() -> None:

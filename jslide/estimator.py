@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_matrix
+from scipy.sparse import csr_matrix, issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -83,16 +83,23 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         model, progress = train(Job(config, Dataset(features, labels), schema, row_weights=weights))
         validate_data(self, X if hasattr(X, "columns") else features, skip_check_array=True)
         self.model_, self.classes_, self.history_, self._form = model, form.classes, progress.history, form
+        self._had_blank_rows = bool(_is_blank(features).any())
         return self
 
     def predict(self, X: Any) -> Any:
-        """Each row's labels, in the form that `y` had in `fit`. Lists have the best label first."""
+        """Each row's labels, in the form that `y` had in `fit`. Lists have the best label first.
+
+        Where rows have several labels, an all-zero row of a sparse `X` gets none, unless `fit` had such rows.
+        Otherwise a row with no features gets what the model favours by itself, usually the commonest labels.
+        """
         features = self._features(X)
         self._check_threshold(self._form)
         if self._form.kind == "single":
             return self.classes_[self.model_.predict(features, 1)[0][:, 0]]
         starts = range(0, features.shape[0], _BLOCK_ROWS)
         rows = [ids for start in starts for ids in self._likely(features[start : start + _BLOCK_ROWS])]
+        if issparse(X) and not self._had_blank_rows:
+            rows = [ids[:0] if blank else ids for ids, blank in zip(rows, _is_blank(features), strict=True)]
         offsets = offsets_of(np.array([len(ids) for ids in rows], np.int64))
         ids = np.concatenate([np.empty(0, np.int32), *rows])
         return self._form.write(make_csr(None, ids, offsets, len(self.classes_)))
@@ -204,6 +211,10 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
             raise DataError(f"y has labels such as {theirs[0]!r}, but those of fit were such as {own[0]!r}.")
         columns = {label: column for column, label in enumerate(theirs)}
         return np.array([columns.get(label, -1) for label in own])
+
+
+def _is_blank(features: csr_matrix) -> np.ndarray:
+    return np.diff((features != 0).indptr) == 0
 
 
 def _check_rows(features: csr_matrix, labels: csr_matrix) -> None:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jslide.arguments import Parser
 from jslide.command import prepare_jax, warn_if_gpu_unused
 from jslide.config import Config, check_key
 from jslide.data.options import ReadOptions
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from jslide.inference.model import Model
 
 _READ_KEYS = tuple(field.name for field in dataclasses.fields(ReadOptions))
+_KEYS = (*_READ_KEYS, "devices", "backend", "neighbours")
 
 
 class Request(NamedTuple):
@@ -37,7 +39,7 @@ def count(text: str) -> int:
 
 
 def make_parser(name: str, description: str, file_help: str, set_help: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"python -m jslide.{name}", description=description)
+    parser = Parser(name, description, _KEYS)
     add = parser.add_argument
     add("model", metavar="MODEL_DIR", help="the --out folder of a training run")
     add("file", metavar="FILE", help=f"{file_help}; - for standard input")
@@ -56,10 +58,12 @@ def make_parser(name: str, description: str, file_help: str, set_help: str) -> a
 def open_request(arguments: argparse.Namespace, own_keys: Sequence[str] = ()) -> Request:
     settings = parse_assignments(arguments.set)
     for key in settings:
-        check_key(key, (*_READ_KEYS, "devices", "backend", "neighbours", *own_keys))
+        check_key(key, (*_KEYS, *own_keys))
     Config(**settings)  # refuses a bad value
     if arguments.devices:
         settings["devices"] = arguments.devices
+    if os.path.isdir(arguments.file) and not os.path.isdir(arguments.model):
+        raise ConfigError(f"the order is MODEL_DIR FILE, so put {arguments.file} before {arguments.model}.")
     check_readable(arguments.file)
     if arguments.filter is not None:
         if arguments.filter == arguments.file == "-":
@@ -67,7 +71,7 @@ def open_request(arguments: argparse.Namespace, own_keys: Sequence[str] = ()) ->
         check_file(arguments.filter)
     saved = read_model(arguments.model)
     reading = {key: settings.pop(key) for key in _READ_KEYS if key in settings}
-    return Request(saved, dataclasses.replace(saved.schema.options, **reading), settings)
+    return Request(saved, saved.schema.reading(reading), settings)
 
 
 def start_model(request: Request) -> Model:

@@ -15,6 +15,7 @@ from jslide.data.streams import is_regular
 from jslide.data.writers import FORMATS, PredictionWriter
 from jslide.errors import DataError
 from jslide.model_command import count, make_parser, open_request, start_model
+from jslide.wording import counted
 
 _MOST_PREDICTIONS = 1 << 20  # rows times k, held at once
 
@@ -50,8 +51,8 @@ def main(argv: list[str] | None = None) -> None:
             done += len(blank)
     if exclusions is not None and exclusions.shape[0] > done:
         raise DataError(
-            f"it names row {exclusions.shape[0] - 1}, but the data has only {done} rows, counted from 0. "
-            "Is this the filter for another file?",
+            f"it names row {exclusions.shape[0] - 1}, but the data has only {counted(done, 'row')}, "
+            "counted from 0. Is this the filter for another file?",
             arguments.filter,
         )
 

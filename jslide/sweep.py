@@ -16,6 +16,7 @@ from typing import Any
 
 from jslide.command import run_command
 from jslide.config import Config
+from jslide.data.options import INHERITED_KEYS
 from jslide.data.pairs import labelled_paths
 from jslide.data.streams import display_name, is_regular
 from jslide.errors import ConfigError
@@ -119,8 +120,11 @@ def _request(point: Point, config_file: str | None, digest: Callable[[str], str]
             )
         files["init_from"] = (os.path.join(config.init_from, MANIFEST),)
     ignored, defaults = (*files, *_FREE_KEYS), Config().settings()
+    inherited = INHERITED_KEYS if config.init_from else ()  # unset, these are not at their defaults
     settings = {
-        key: value for key, value in point.settings.items() if key not in ignored and value != defaults[key]
+        key: value
+        for key, value in point.settings.items()
+        if key not in ignored and (value != defaults[key] or key in inherited)
     }
     return settings | {
         key: f"files with SHA-256 {' and '.join(map(digest, paths))}" for key, paths in files.items()

@@ -16,6 +16,7 @@ from typing import Any
 
 from jslide.command import prepare_jax, run_command, warn_if_gpu_unused
 from jslide.config import Config
+from jslide.data.options import INHERITED_KEYS, ReadOptions, read_settings
 from jslide.data.schema import Schema
 from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
@@ -48,8 +49,8 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     began = time.perf_counter()
     arguments = _arguments(argv)
-    given = given_settings(arguments)
-    config = _config(given, arguments.resume)
+    given = _with_saved(given_settings(arguments), arguments.resume)
+    config = Config.from_settings(given)
     _check(config, arguments)
     earlier = read_model(config.init_from) if config.init_from else None
     config = _like(earlier, config, given)
@@ -63,7 +64,8 @@ def main(argv: list[str] | None = None) -> None:
     is_large = os.path.isfile(config.train) and os.path.getsize(config.train) > _SLOW_TO_READ_BYTES
     starting = threading.Thread(target=_start_jax if is_large and not arguments.coordinator else None)
     starting.start()
-    data, schema = read_training(config.train, config, earlier.schema if earlier else None)
+    options = _reading(earlier, config, given) if earlier else config
+    data, schema = read_training(config.train, options, earlier.schema if earlier else None)
     _check_sizes(config, schema)
     test, valid = (read_labelled(path, schema) if path else None for path in (config.test, config.valid))
     exclude = read_exclusions(config.filter, schema, test.labels.shape[0]) if config.filter and test else None
@@ -98,11 +100,12 @@ def main(argv: list[str] | None = None) -> None:
     )
 
 
-def _config(given: dict[str, Any], resume: bool) -> Config:
+def _with_saved(given: dict[str, Any], resume: bool) -> dict[str, Any]:
+    """--resume with no training data takes the settings of the run in --out."""
     config = Config.from_settings(given)
     if resume and config.out and not config.train and (saved := Path(config.out, folder.CONFIG)).is_file():
-        return Config.from_settings(read_settings_file(saved) | given)
-    return config
+        return read_settings_file(saved) | given
+    return given
 
 
 def _check(config: Config, arguments: argparse.Namespace) -> None:
@@ -133,7 +136,7 @@ def _check_sizes(config: Config, schema: Schema) -> None:
 
 
 def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Config:
-    """`config` with the network of the model that it starts from."""
+    """`config` with the network of the model that it starts from, and the reading options it inherits."""
     if earlier is None:
         return config
     shape = earlier.architecture
@@ -147,10 +150,24 @@ def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Confi
     }
     for key, value in network.items():
         if key in given and getattr(config, key) not in (value, None):
-            raise ConfigError(
-                f"{key} is {getattr(config, key)}, but {config.init_from} has {value}. Leave it unset."
-            )
-    return dataclasses.replace(config, **network, scale=config.scale or shape.scale)
+            now, then = json.dumps(getattr(config, key)), json.dumps(value)
+            raise ConfigError(f"{key} is {now}, but {config.init_from} has {then}. Leave it unset.")
+    schema, options = earlier.schema, _reading(earlier, config, given)
+    if schema.featurizer and "ngrams" in given and config.ngrams < schema.featurizer.ngrams:
+        raise ConfigError(
+            f"ngrams is {config.ngrams}, but {config.init_from} has {schema.featurizer.ngrams}, and its "
+            "longer runs of words would go unread. Leave it unset."
+        )
+    # Detected columns stay unset, or a run repeated from config.toml would require them of every file.
+    inherited = {key: getattr(options, key) for key in INHERITED_KEYS if key not in schema.detected}
+    return dataclasses.replace(config, **network, **inherited, scale=config.scale or shape.scale)
+
+
+def _reading(earlier: Saved, config: Config, given: dict[str, Any]) -> ReadOptions:
+    settings, schema = read_settings(config), earlier.schema
+    # config.toml has an empty text_columns where they were left to be detected.
+    named = {key for key in settings if key in given and (settings[key] or key not in schema.detected)}
+    return schema.reading({k: v for k, v in settings.items() if k in named or k not in INHERITED_KEYS})
 
 
 def _start_jax() -> None:

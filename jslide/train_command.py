@@ -7,7 +7,8 @@ import importlib.util
 import os
 from typing import Any
 
-from jslide.config import PATH_KEYS, Config
+from jslide.arguments import Parser
+from jslide.config import KEYS, PATH_KEYS, Config
 from jslide.data.pairs import split_source
 from jslide.data.sources import check_readable
 from jslide.data.streams import STDIN, check_file
@@ -24,7 +25,7 @@ _PATH_HELP = {
 
 
 def make_parser(name: str, description: str, out_help: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"python -m jslide.{name}", description=description)
+    parser = Parser(name, description, KEYS)
     add = parser.add_argument
     add("--config", metavar="FILE", help="settings as TOML or JSON, or a G-SLIDE config; flags override it")
     for key, text in (_PATH_HELP | {"out": out_help}).items():

@@ -1,6 +1,7 @@
 import errno
 import logging
 import os
+import signal
 import subprocess
 import sys
 import warnings
@@ -158,3 +159,23 @@ def test_an_unused_card_is_pointed_out(monkeypatch, caplog, card, platform, give
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     command.warn_if_gpu_unused()
     assert ("NVIDIA card" in caplog.text) == warned
+
+
+def test_ctrl_c_during_the_first_imports_prints_nothing(tmp_path):
+    (tmp_path / "numpy.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    done = subprocess.run(
+        [sys.executable, "-m", "jslide.train"],
+        cwd=ROOT,
+        env={**os.environ, "PYTHONPATH": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+        capture_output=True,
+    )
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
+
+
+def test_ctrl_c_inside_a_compiled_import_is_ctrl_c(own_logger):
+    def main():
+        raise ImportError("initialization failed") from KeyboardInterrupt()
+
+    with pytest.raises(SystemExit, match="130"):
+        command.run_command(main)

@@ -200,3 +200,10 @@ def test_bad_data_is_refused(arguments, expected):
 def test_x_of_another_width_is_refused(single):
     with pytest.raises(ValueError, match=r"5 features, but .* 12"):
         single.predict(X[:, :5])
+
+
+def test_a_sparse_row_of_zeros_gets_no_labels_unless_training_had_some(several):
+    rows = sparse.csr_matrix(([0.0, 1.0], [0, 0], [0, 0, 1, 2]), (3, CLASSES))
+    sure = copy.copy(several).set_params(threshold=None)
+    assert [bool(labels) for labels in sure.predict(rows)] == [False, False, True]
+    assert all(small().fit(sparse.csr_matrix(X * (IDS > 0)[:, None]), PAIRS).predict(rows))

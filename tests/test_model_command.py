@@ -128,3 +128,15 @@ def test_predict_answers_a_pipe_as_it_goes_and_is_quiet_when_its_reader_leaves()
         process.stdout.close()
         process.stdin.write(b"tea\n")
         assert (process.wait(60), process.stderr.read()) == (141, b"")
+
+
+def test_common_slips_get_their_remedy(capsys):
+    with pytest.raises(ConfigError, match=r"order is MODEL_DIR FILE, so put model before test\.txt"):
+        evaluate.main(["test.txt", "model"])
+    Path("stopped/checkpoints/3").mkdir(parents=True)
+    with pytest.raises(InputError, match="--resume --out stopped"):
+        predict.main(["stopped", "test.txt"])
+    for flags, remedy in [("--out f", "> f"), ("--id-column=sku", "--set id_column=sku"), ("--zz", "--zz")]:
+        with pytest.raises(SystemExit):
+            predict.main(["model", "test.txt", *flags.split()])
+        assert capsys.readouterr().err.endswith(f"{remedy}\n")

@@ -102,7 +102,7 @@ def test_a_model_is_replaced_only_with_overwrite(call):
         call(f"--train rows.txt --out a {SMALL} seed=1")
     assert call("--out a --resume")["p@1"] == 100
     np.testing.assert_array_equal(load("a").label_vectors(), before)
-    with pytest.raises(ConfigError, match="head is dot, but a has cosine"):
+    with pytest.raises(ConfigError, match='head is "dot", but a has "cosine"'):
         call("--train rows.txt --init-from a --set head=dot")
     call(f"--train rows.txt --out a --overwrite {SMALL} epochs=2")
     assert len(history("a")) == 2
@@ -310,3 +310,25 @@ def test_a_terminal_gets_a_bar_and_stdout_gets_only_the_json():
     assert process.returncode == 0
     assert re.search(r"━.*\d+%.* [\d,]+ rows/s, \d+:\d\d left", shown.decode())
     assert b"Epoch 12/12" in shown
+
+
+def test_a_key_given_as_a_flag_is_pointed_to_set(call, capsys):
+    with pytest.raises(SystemExit):
+        call("--train rows.txt --epochs 3")
+    assert "--set epochs=3" in capsys.readouterr().err
+
+
+def test_retraining_inherits_reading_options_unless_they_are_given(call):
+    for name, mark in (("bar", "|"), ("comma", ",")):
+        rows = "".join(f'{i},word{i},"t{i}{mark}t{(i + 1) % 12}"\n' for i in IDS)
+        Path(f"{name}.csv").write_text(f"sku,title,tags\n{rows}")
+    call(f"--train bar.csv --out old {SMALL} label_separator=| id_column=sku ngrams=2")
+    for name, mark, more in (("bar", "|", ""), ("comma", ",", "label_separator=,")):
+        call(f"--train {name}.csv --init-from old --out {name} {SMALL} {more}")
+        used, schema = read_settings_file(f"{name}/config.toml"), load(name).schema
+        assert (used["label_separator"], used["id_column"], used["ngrams"]) == (mark, "sku", 2)
+        assert (schema.labels, schema.options.id_column) == (12, "sku")
+        assert schema.detected == ("text_columns", "label_column")
+    for setting, message in (("ngrams=1", "ngrams is 1"), ("hidden=32", r"is \[32\], but old has \[16\]")):
+        with pytest.raises(ConfigError, match=message):
+            call(f"--train bar.csv --init-from old --set {setting}")

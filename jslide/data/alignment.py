@@ -19,6 +19,7 @@ from jslide.data.schema import Schema
 from jslide.data.tfidf import fit_featurizer
 from jslide.data.words import positions_in
 from jslide.errors import DataError
+from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 
@@ -75,7 +76,7 @@ def fit_text(corpus: Corpus, options: ReadOptions, grow: Schema | None, name: st
     if corpus.columns.label:
         logger.info(f"{name}: text from {list(corpus.columns.text)}, labels from {corpus.columns.label!r}.")
         options = replace(options, text_columns=corpus.columns.text, label_column=corpus.columns.label)
-        _suggest_separator(corpus.labels, options, name)
+        _suggest_separator(corpus.labels, ids < 0, options, name)
     schema = Schema(len(featurizer.vocabulary), len(names), names, featurizer, False, options)
     return Dataset(featurizer.from_counts(*corpus.counts), labels), schema
 
@@ -87,22 +88,34 @@ def _warn_of_near_twins(names: pa.Array, name: str) -> None:
         groups = plain.indices.to_numpy()
         first, second = names.filter(groups == np.bincount(groups).argmax())[:2].to_pylist()
         logger.warning(
-            f"{name}: {twins:,} labels differ from another only in letter case, width or a final period, "
-            f"such as {first!r} and {second!r}. They stay apart; spell them alike to merge them."
+            f"{name}: {counted(twins, 'label differs', 'labels differ')} from another only in letter case, "
+            f"width or a final period, such as {first!r} and {second!r}. "
+            "They stay apart; spell them alike to merge them."
         )
 
 
-def _suggest_separator(labels: Named, options: ReadOptions, name: str) -> None:
-    if options.label_separator != "," or np.diff(labels.matrix.indptr).max() > 1:
+def _suggest_separator(labels: Named, is_new: np.ndarray, options: ReadOptions, name: str) -> None:
+    """A label that the model has already is whole, whatever it holds."""
+    if not options.label_separator or np.diff(labels.matrix.indptr).max() > 1:
         return
-    for mark in "|;":
-        holds = pc.match_substring(labels.names, mark)
+    new = labels.names.filter(is_new)
+    for mark in "|;,".replace(options.label_separator, ""):
+        holds = pc.match_substring(new, mark)
         if holds.true_count >= len(labels.names) / 4:
             logger.warning(
                 f"{name}: no row has more than one label, and many labels hold {mark!r}, such as "
-                f"{labels.names.filter(holds)[0].as_py()!r}. "
-                f"If it parts them, use --set 'label_separator={mark}'."
+                f"{new.filter(holds)[0].as_py()!r}. If it parts them, use --set 'label_separator={mark}'."
             )
+
+
+def warn_if_mostly_unseen(labels: csr_matrix, schema: Schema, name: str) -> None:
+    unseen = np.count_nonzero(labels.indices >= schema.labels)
+    if 2 * unseen > labels.nnz:
+        remedy = "label_column, label_separator and encoding" if schema.featurizer else "its label ids"
+        logger.warning(
+            f"{name}: {unseen / labels.nnz:.0%} of its labels were not in training, and count as misses. "
+            f"Check {remedy}, and that the file is for this model."
+        )
 
 
 def follow_ids(data: Dataset, schema: Schema, name: str) -> Dataset:
@@ -144,9 +157,11 @@ def warn_unseen_features(schema: Schema, name: str) -> None:
     )
 
 
-def follow_text(corpus: Corpus, schema: Schema) -> Dataset:
+def follow_text(corpus: Corpus, schema: Schema, options: ReadOptions, name: str) -> Dataset:
     assert schema.featurizer is not None
     ids = positions_in(corpus.labels.names, schema.label_names or [])
+    if corpus.columns.label:
+        _suggest_separator(corpus.labels, ids < 0, options, name)
     labels = _append_unknown(corpus.labels.matrix, ids, schema.labels)
     return Dataset(schema.featurizer.from_counts(*corpus.counts), labels)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 
-from jslide.data.options import ReadOptions
+from jslide.data.options import ReadOptions, is_optional
 from jslide.data.records import Columns
 
 LABEL_NAMES = frozenset(
@@ -54,6 +57,7 @@ def fold(name: str) -> str:
 
 def choose_columns(names: Sequence[str], options: ReadOptions, labelled: bool) -> Columns:
     """Labels are needed only if `labelled`, and ids only if not."""
+    options = _without_absent(names, options)
     label = _label_column(names, options) if labelled else None
     key = _find(names, options.id_column, "id_column") if options.id_column and not labelled else None
     if options.text_columns:
@@ -68,16 +72,35 @@ def choose_columns(names: Sequence[str], options: ReadOptions, labelled: bool) -
         if not text and len(others) == 1 and any(fold(name) for name in names if name not in others):
             text = others
         if not text:
-            raise ColumnError(
-                f"cannot tell which of {_listing(names)} hold the text. "
-                "Name them, as in --set 'text_columns=[\"title\"]'."
-            )
+            raise ColumnError(f"cannot tell which of {_listing(names)} hold the text. {_text_remedy(others)}")
         text = [_find(names, name, "text_columns") for name in text]
     if label in text:
         raise ColumnError(
             f"{label!r} is both the label column and a text column. Take it out of text_columns."
         )
     return Columns(tuple(text), label, key)
+
+
+def _without_absent(names: Sequence[str], options: ReadOptions) -> ReadOptions:
+    """Unsets the optional columns that `names` lack, so that they are detected again or done without."""
+    present = set(map(fold, names))
+    if is_optional(options, "text_columns") and not present.issuperset(map(fold, options.text_columns)):
+        options = replace(options, text_columns=())
+    if is_optional(options, "label_column") and fold(options.label_column or "") not in present:
+        options = replace(options, label_column=None)
+    if is_optional(options, "id_column") and fold(options.id_column or "") not in present:
+        options = replace(options, id_column=None)
+    return options
+
+
+def _text_remedy(candidates: Sequence[str]) -> str:
+    names = [name for name in candidates if len(name) <= 40]
+    if not names:
+        return "Add a column of text, or set text_columns."
+    example = min(names, key=lambda name: fold(name).endswith(("id", "sku", "code", "number")))
+    return (
+        f"Name them, as in --set {shlex.quote('text_columns=' + json.dumps([example], ensure_ascii=False))}."
+    )
 
 
 def _label_column(names: Sequence[str], options: ReadOptions) -> str:

@@ -17,6 +17,7 @@ from jslide.data.matrices import as_indicator, make_csr
 from jslide.data.schema import Schema
 from jslide.data.streams import TextFile
 from jslide.errors import DataError
+from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 
@@ -41,7 +42,7 @@ def read_exclusions(path: str | os.PathLike[str], schema: Schema, rows: int | No
                     raise DataError(f"{line[:60]!r} is not a row and a label. {_REMEDY}", file.name, number)
                 if row >= limit:
                     bound = "at most" if rows is None else "only"
-                    cause = f"row {row}, but the data has {bound} {limit} rows, counted from 0."
+                    cause = f"row {row}, but the data has {bound} {counted(limit, 'row')}, counted from 0."
                     raise DataError(f"{cause} Is this the filter for another file?", file.name, number)
                 if label < schema.labels:
                     pairs.extend((row, label))
@@ -49,8 +50,8 @@ def read_exclusions(path: str | os.PathLike[str], schema: Schema, rows: int | No
                     unknown.append(number)
     if unknown:
         logger.warning(
-            f"{file.name}: {len(unknown):,} lines (the first is line {unknown[0]}) name labels that the "
-            "model does not have, and so never predicts."
+            f"{file.name}: {counted(len(unknown), 'line names a label', 'lines name labels')} that the model "
+            f"does not have, and so never predicts. The first is line {unknown[0]}."
         )
     row_ids, label_ids = np.frombuffer(pairs, np.int32).reshape(-1, 2).T
     offsets = np.zeros((int(row_ids.max(initial=-1)) + 1 if rows is None else rows) + 1, np.int32)

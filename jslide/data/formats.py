@@ -16,6 +16,7 @@ from jslide.errors import DataError
 _SUFFIX = re.compile(r"\.(csv|tsv|tab|jsonl|ndjson|json)(\.(gz|xz|bz2))?$", re.IGNORECASE)
 _XMC_ROW = re.compile(rb"[-+\d.,\s]*+(?:(?<=\d):[-+.\d]|qid:|#|$)")
 _PAIRS = re.compile(rb"(?m)^[\d, \t]*[ \t]\d+:[-+.\deE]+(?:[ \t]+\d+:[-+.\deE]+)+[ \t\r]*$")
+_ID_ROW = re.compile(rb"(?:[\d, \t]*[ \t])?\d+:[-+.\deE]+(?:[ \t]+\d+:[-+.\deE]+)*")
 _SAMPLE_BYTES = 1 << 16
 
 
@@ -50,9 +51,11 @@ def detect_format(file: TextFile, options: ReadOptions, labelled: bool, for_text
 
 
 def looks_like_ids(head: bytes) -> bool:
-    return any(
-        _PAIRS.match(line[:1000].rpartition(b" ")[0]) for line in head[:_SAMPLE_BYTES].split(b"\n")[:5]
-    )
+    """A line with just one pair could be a time of day, so it counts only if no line near it has words."""
+    lines = head[:_SAMPLE_BYTES].split(b"\n")[:5]
+    lines = [line if len(line) <= 1000 else line[:1000].rpartition(b" ")[0] for line in lines]
+    pairs = [line.count(b":") for line in lines if _ID_ROW.fullmatch(line.strip())]
+    return max(pairs, default=0) > 1 or (bool(pairs) and all(map(_XMC_ROW.match, lines)))
 
 
 def _is_json_object(line: bytes) -> bool:

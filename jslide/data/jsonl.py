@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jslide.data.columns import ColumnError, choose_columns, fold
-from jslide.data.options import ReadOptions
+from jslide.data.options import ReadOptions, is_optional
 from jslide.data.records import Columns, Records, decode_json, split_labels
 from jslide.data.streams import Lines, TextFile
 from jslide.errors import DataError
@@ -57,12 +57,15 @@ class JsonLinesReader:
         keys = {fold(key): key for key in reversed(spellings)}
         names = [key for key in spellings if keys[fold(key)] == key]
         absent = [name for name in self._options.text_columns if fold(name) not in keys]
-        if not self._labelled and len(absent) < len(self._options.text_columns):
-            names += absent  # a pipe's first block may be one record, which need not have every text field
+        # A pipe's first block may be one record, which need not have every text field.
+        awaited = absent if not self._labelled and len(absent) < len(self._options.text_columns) else []
+        if not is_optional(self._options, "text_columns"):
+            names, awaited = names + awaited, []
         try:
-            self.columns = choose_columns(names, self._options, self._labelled)
+            columns = choose_columns(names, self._options, self._labelled)
         except ColumnError as error:
             raise DataError(str(error), self._file.name, objects[0][0]) from None
+        self.columns = columns._replace(text=(*columns.text, *awaited))
 
     def _add(self, records: Records, record: dict[str, Any]) -> None:
         text = " ".join(part for key in self.columns.text for part in _strings(_get(record, key), key))

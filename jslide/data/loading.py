@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -13,7 +14,7 @@ from jslide.data.corpus import Corpus, Named, read_corpus
 from jslide.data.dataset import Dataset
 from jslide.data.formats import detect_format, open_records
 from jslide.data.matrices import make_csr
-from jslide.data.options import ID_FORMATS, ReadOptions, read_settings
+from jslide.data.options import ID_FORMATS, ReadOptions
 from jslide.data.pairs import labelled_paths, read_pair
 from jslide.data.records import Columns
 from jslide.data.streams import TextFile
@@ -26,7 +27,7 @@ def load_labelled(source: str, options: ReadOptions) -> Dataset | Corpus:
     if not options.cache:
         return parse()
     # The cap acts after the parse, so it needs no entry of its own.
-    settings = {**read_settings(options), "max_vocabulary": None}
+    settings = {**dataclasses.asdict(options), "max_vocabulary": None}
     return _unpack(cached(paths, settings, lambda: _pack(parse())))
 
 

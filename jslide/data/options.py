@@ -12,6 +12,10 @@ ID_FORMATS = ("xmc", "npz", "split")
 TEXT_FORMATS = ("fasttext", "jsonl", "csv", "tsv", "text")
 FORMATS = ("auto", *ID_FORMATS, *TEXT_FORMATS)
 MAX_NGRAMS = 8
+DETECTABLE_KEYS = ("text_columns", "label_column")
+COLUMN_KEYS = (*DETECTABLE_KEYS, "id_column")
+# What retraining takes from the earlier model, unless it is given.
+INHERITED_KEYS = (*COLUMN_KEYS, "label_separator", "ngrams")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,17 @@ class ReadOptions:
             raise ConfigError(
                 f"encoding must be a text encoding, such as utf-8, cp1252 or utf-16; got {self.encoding!r}."
             ) from None
+
+
+@dataclass(frozen=True)
+class Reading(ReadOptions):
+    """How to read one file, with what a model remembers filled in."""
+
+    optional: tuple[str, ...] = ()  # the keys whose columns the file may lack
+
+
+def is_optional(options: ReadOptions, key: str) -> bool:
+    return isinstance(options, Reading) and key in options.optional
 
 
 def read_settings(options: ReadOptions) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 Format 1, which every later release must load:
 
-    schema.json       version, features, labels, declared, named, ngrams (null unless text), options
+    schema.json       version, features, labels, declared, named, ngrams (null unless text), options,
+                      detected (none if it is left out)
     label_names.json  a list with the name of each label id, if `named`
     vocabulary.json   a list with the term of each feature id, for text
     idf.npy           float32 [features], for text
@@ -12,7 +13,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tokenize import TokenError
@@ -21,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from jslide.data.dataset import MAX_SIZE
-from jslide.data.options import MAX_NGRAMS, ReadOptions, read_settings
+from jslide.data.options import DETECTABLE_KEYS, MAX_NGRAMS, Reading, ReadOptions, read_settings
 from jslide.data.tfidf import Featurizer
 from jslide.errors import ModelError
 
@@ -36,12 +37,18 @@ class Schema:
     featurizer: Featurizer | None = field(default=None, repr=False)
     declared: bool = False  # the training file stated these sizes, so another file's header must agree
     options: ReadOptions = field(default_factory=ReadOptions)  # how the training file was read
+    detected: tuple[str, ...] = ()  # the keys of `options` whose columns were found, and not named
 
     def __post_init__(self) -> None:
         if self.label_names is not None and len(self.label_names) != self.labels:
             raise ValueError(f"{len(self.label_names)} label names for {self.labels} labels")
         if self.featurizer and len(self.featurizer.vocabulary) != self.features:
             raise ValueError(f"{len(self.featurizer.vocabulary)} terms for {self.features} features")
+
+    def reading(self, given: Mapping[str, Any]) -> Reading:
+        """The options of training under those `given` now, whose columns are never optional."""
+        optional = tuple(key for key in (*self.detected, "id_column") if key not in given)
+        return Reading(**{**read_settings(self.options), **given}, optional=optional)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
@@ -59,6 +66,7 @@ class Schema:
             "named": self.label_names is not None,
             "ngrams": self.featurizer.ngrams if self.featurizer else None,
             "options": read_settings(self.options),
+            "detected": self.detected,
         }
         _write_json(folder / "schema.json", summary, indent=2)
 
@@ -77,6 +85,7 @@ class Schema:
             ngrams = None if summary["ngrams"] is None else _count(summary, "ngrams", 1, MAX_NGRAMS)
             known = read_settings(ReadOptions())
             options = ReadOptions(**{key: value for key, value in summary["options"].items() if key in known})
+            detected = tuple(key for key in DETECTABLE_KEYS if key in summary.get("detected", ()))
             names = _read_strings(path := path.with_name("label_names.json"), labels) if named else None
             featurizer = None
             if ngrams:
@@ -91,7 +100,7 @@ class Schema:
                 f"{path} is missing or damaged ({type(error).__name__}: {error}). "
                 "Copy the whole model folder again, or train the model anew."
             ) from None
-        return cls(features, labels, names, featurizer, declared, options)
+        return cls(features, labels, names, featurizer, declared, options, detected)
 
 
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, RecursionError, TokenError)

@@ -14,18 +14,21 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data import alignment
+from jslide.data.columns import fold
 from jslide.data.corpus import Corpus
 from jslide.data.dataset import Dataset
 from jslide.data.exclusions import read_exclusions
 from jslide.data.formats import detect_format, looks_like_ids, open_records
 from jslide.data.loading import load_labelled
 from jslide.data.matrices import row_slices, with_width
-from jslide.data.options import ID_FORMATS, ReadOptions, read_settings
+from jslide.data.options import COLUMN_KEYS, DETECTABLE_KEYS, ID_FORMATS, Reading, ReadOptions, read_settings
 from jslide.data.pairs import is_binary, read_binary, split_source
+from jslide.data.records import Columns
 from jslide.data.schema import Schema
 from jslide.data.streams import TextFile, check_file, display_name, is_regular
 from jslide.data.xmc import XmcReader
 from jslide.errors import DataError
+from jslide.wording import counted
 
 __all__ = ["Block", "check_readable", "read_exclusions", "read_labelled", "read_training", "stream_rows"]
 
@@ -58,9 +61,7 @@ def read_training(source: Source, options: ReadOptions, grow: Schema | None = No
 
     With `grow`, every word and label of that schema keeps its id, and new ones follow.
     """
-    options = _with_defaults(options, grow)
-    if grow and options.label_separator == ReadOptions().label_separator:
-        options = replace(options, label_separator=grow.options.label_separator)
+    options = _reading(options, grow)
     if grow and grow.featurizer:  # shorter runs would leave the old ones unreachable
         options = replace(options, ngrams=max(options.ngrams, grow.featurizer.ngrams))
     data, name = _load(source, options, grow)
@@ -72,10 +73,12 @@ def read_training(source: Source, options: ReadOptions, grow: Schema | None = No
             name,
         )
     # The format is a fact about one file, and the model will be given others.
-    kept = replace(options, format="auto")
-    if isinstance(data, Corpus):
-        return alignment.fit_text(data, kept, grow, name)
-    return alignment.fit_ids(data, kept, grow)
+    kept = replace(ReadOptions(**read_settings(options)), format="auto")
+    if not isinstance(data, Corpus):
+        return alignment.fit_ids(data, kept, grow)
+    dataset, schema = alignment.fit_text(data, kept, grow, name)
+    detected = tuple(key for key in DETECTABLE_KEYS if key in options.optional or not getattr(options, key))
+    return dataset, replace(schema, detected=detected)
 
 
 def read_labelled(source: Source, schema: Schema, options: ReadOptions | None = None) -> Dataset:
@@ -83,18 +86,22 @@ def read_labelled(source: Source, schema: Schema, options: ReadOptions | None = 
 
     Features that the model lacks are ignored. Labels that it lacks get ids from `schema.labels` up.
     """
-    options = _with_defaults(options or schema.options, schema)
+    options = _reading(options, schema)
     if schema.featurizer:
         options = replace(options, ngrams=schema.featurizer.ngrams)
     data, name = _load(source, options, schema)
     if isinstance(data, Corpus):
-        return alignment.follow_text(data, schema)
-    return alignment.follow_ids(data, schema, name)
+        _note_other_text(data.columns, options, name)
+        dataset = alignment.follow_text(data, schema, options, name)
+    else:
+        dataset = alignment.follow_ids(data, schema, name)
+    alignment.warn_if_mostly_unseen(dataset.labels, schema, name)
+    return dataset
 
 
 def stream_rows(source: Source, schema: Schema, options: ReadOptions | None = None) -> Iterator[Block]:
     """The rows to predict for, in blocks. A pipe's rows come as they arrive. Labels may be left out."""
-    options = _with_defaults(options or schema.options, schema)
+    options = _reading(options, schema)
     path, _ = split_source(os.fspath(source))
     if is_binary(path, options):
         alignment.check_kind(False, schema, path)
@@ -114,16 +121,19 @@ def stream_rows(source: Source, schema: Schema, options: ReadOptions | None = No
             yield from _text_blocks(file, format, schema, options)
 
 
-def _with_defaults(options: ReadOptions, schema: Schema | None) -> ReadOptions:
-    """Plain read options, with the columns that were used in training where none are named."""
-    options = ReadOptions(**read_settings(options))
-    if schema is None:
+def _reading(options: ReadOptions | None, schema: Schema | None) -> Reading:
+    """`options`, with the columns that were used in training where none are named."""
+    if isinstance(options, Reading):
         return options
-    return replace(
-        options,
-        text_columns=options.text_columns or schema.options.text_columns,
-        label_column=options.label_column or schema.options.label_column,
-    )
+    settings = read_settings(options) if options else {}
+    given = {key: value for key, value in settings.items() if value or key not in COLUMN_KEYS}
+    return schema.reading(given) if schema else Reading(**given)
+
+
+def _note_other_text(columns: Columns, options: Reading, name: str) -> None:
+    trained = options.text_columns
+    if trained and columns.text and set(map(fold, columns.text)) != set(map(fold, trained)):
+        logger.info(f"{name}: text from {list(columns.text)}, where training had {list(trained)}.")
 
 
 def _load(source: Source, options: ReadOptions, schema: Schema | None) -> tuple[Dataset | Corpus, str]:
@@ -140,22 +150,23 @@ def _load(source: Source, options: ReadOptions, schema: Schema | None) -> tuple[
         # In text these hint at a stray note or a misspelt key, so they are counted aloud.
         for noun, matrix in (("labels", labels), ("words", data.counts.matrix)):
             if empty := np.count_nonzero(np.diff(matrix.indptr) == 0):
-                logger.warning(f"{name}: {empty:,} of {matrix.shape[0]:,} rows have no {noun}.")
+                verb = "has" if empty == 1 else "have"
+                logger.warning(f"{name}: {empty:,} of {counted(matrix.shape[0], 'row')} {verb} no {noun}.")
     return data, name
 
 
-def _refuse_new_id_column(options: ReadOptions, schema: Schema, name: str) -> None:
+def _refuse_new_id_column(options: Reading, name: str) -> None:
     """An id column from training may be absent now, but one that was just asked for may not."""
-    if options.id_column and options.id_column != schema.options.id_column:
+    if options.id_column and "id_column" not in options.optional:
         raise DataError(
             f"id_column is {options.id_column!r}, but only CSV and JSON Lines have columns.", name
         )
 
 
 def _id_blocks(
-    parts: Iterable[csr_matrix], declared: int | None, schema: Schema, options: ReadOptions, name: str
+    parts: Iterable[csr_matrix], declared: int | None, schema: Schema, options: Reading, name: str
 ) -> Iterator[Block]:
-    _refuse_new_id_column(options, schema, name)
+    _refuse_new_id_column(options, name)
     if declared is not None:
         alignment.check_declared(declared, schema.features, "features", schema, name)
     warned = False
@@ -167,14 +178,15 @@ def _id_blocks(
         yield Block(features, None, np.zeros(features.shape[0], bool))
 
 
-def _text_blocks(file: TextFile, format: str, schema: Schema, options: ReadOptions) -> Iterator[Block]:
+def _text_blocks(file: TextFile, format: str, schema: Schema, options: Reading) -> Iterator[Block]:
     assert schema.featurizer is not None
     if format in ("text", "fasttext"):
-        _refuse_new_id_column(options, schema, file.name)
+        _refuse_new_id_column(options, file.name)
     if format == "text" and options.format == "auto" and looks_like_ids(file.head()):
         logger.warning(f"{file.name} looks like numbered features, but the model takes text and reads it so.")
     reader = open_records(file, format, options, labelled=False)
-    for records in reader:
-        if records.texts:
-            features = schema.featurizer.transform(records.texts)
-            yield Block(features, records.ids if reader.columns.id else None, np.diff(features.indptr) == 0)
+    for number, records in enumerate(records for records in reader if records.texts):
+        if not number:
+            _note_other_text(reader.columns, options, file.name)
+        features = schema.featurizer.transform(records.texts)
+        yield Block(features, records.ids if reader.columns.id else None, np.diff(features.indptr) == 0)

@@ -16,6 +16,7 @@ from jslide.data.options import ReadOptions
 from jslide.data.records import Columns, Records, split_labels
 from jslide.data.streams import TextFile
 from jslide.errors import DataError
+from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 
@@ -119,6 +120,7 @@ class TableReader:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * streams.MAX_LINE_BYTES))
         self._header = self._find_header()
         self.columns = self._header.columns
+        self._warned_of_quote = False
 
     def _find_header(self) -> TableHeader:
         head = self._file.head()
@@ -162,8 +164,8 @@ class TableReader:
             yield records
         if empty_rows:
             logger.warning(
-                f"{self._file.name}: {empty_rows:,} blank rows got blank predictions, to keep the rows "
-                "in step. Set id_column to skip them."
+                f"{self._file.name}: {counted(empty_rows, 'blank row')} got blank predictions, to keep the "
+                "rows in step. Set id_column to skip them."
             )
 
     def _ragged(self, line: int, row: list[str]) -> DataError:
@@ -196,6 +198,20 @@ class TableReader:
         if titles:
             logger.warning(f"{self._file.name}: skipped line {', '.join(titles)}, above the header.")
 
+    def _warn_if_rows(self, lines: list[str], first: int) -> None:
+        """`lines` make one row. Two stray quotes are legal CSV, and join all that lies between them."""
+        delimiter, gaps = self._header.delimiter, len(self._header.names) - 1
+        if not gaps or lines[0].count(delimiter) != gaps:
+            return
+        is_prose = all(delimiter + " " in line for line in lines[:-1] if line.strip())
+        if not is_prose and all(line.count(delimiter) == gaps for line in lines if line.strip()):
+            self._warned_of_quote = True
+            logger.warning(
+                f"{self._file.name}, line {first}: a quoted cell runs on to line {first + len(lines) - 1}, "
+                "but its lines look like whole rows. They are read as one. If the quote is part of the text, "
+                'put its cell in quotes and write it as "".'
+            )
+
     def _complete_rows(self, more_to_come: bool) -> Iterator[tuple[int, list[str]]]:
         lines, delimiter, done = self._waiting, self._header.delimiter, 0
         while done < len(lines):
@@ -209,7 +225,10 @@ class TableReader:
             try:
                 for row in reader:
                     yield self._line + done, row
-                    done = start + reader.line_num
+                    end = start + reader.line_num
+                    if end - done > 1 and not self._warned_of_quote:
+                        self._warn_if_rows(lines[done:end], self._line + done)
+                    done = end
             except csv.Error as error:
                 unclosed = "end of data" in str(error)
                 if unclosed and more_to_come and sum(map(len, lines[done:])) <= streams.MAX_LINE_BYTES:

@@ -172,4 +172,5 @@ class _Blanks:
 
 def _wrong_row_count(declared: int, found: int, name: str) -> DataError:
     remedy = "Was it cut short? If not, mend the header." if found < declared else "Mend the header."
-    return DataError(f"the header declares {declared} rows, but the file has {found}. {remedy}", name)
+    noun = "row" if declared == 1 else "rows"
+    return DataError(f"the header declares {declared} {noun}, but the file has {found}. {remedy}", name)

@@ -108,22 +108,26 @@ class Model:
 
         `exclude` names labels that a row must not get: a sparse [rows, labels] matrix, or a list of ids or
         names for each row. `search` is "exact", which scores every label, or "tables", which scores those
-        that have a bonus or that hash tables find; the tables are built at first use. Only where exclusions
-        or tables leave too few labels does a row end in ids of -1, with scores of -inf.
+        that have a bonus or that hash tables find; the tables are built at first use. Where exclusions
+        or tables leave too few labels, a row ends in ids of -1, with scores of -inf. A string with no
+        known word gets no labels, so it has only those.
         """
         k = min(check_k(k), self.architecture.labels)
         check_search(search)
-        features = self._features(X)
-        return self._rank(features, k, as_exclusions(exclude, features.shape[0], self.schema), search)
+        features, blank = self._rows(X)
+        ids, scores = self._rank(features, k, as_exclusions(exclude, features.shape[0], self.schema), search)
+        ids[blank], scores[blank] = -1, -np.inf
+        return ids, scores
 
     def probabilities(self, X: Any, ids: Any = None) -> np.ndarray:
         """For `ids` [rows, n] as `predict` gives them, or for all labels: from 0 to 1, and 0 at -1.
 
         It is 1 - (1 - p) ** m, where p is the softmax of the scores of all labels and m is the mean number of
         labels in a training row: the chance that m draws include the label. With one label a row it is p,
-        and sums to 1. It keeps the order of the scores, and is not calibrated.
+        and sums to 1. It keeps the order of the scores, and is not calibrated. For a string with no known
+        word, all are 0.
         """
-        features, labels = self._features(X), self.architecture.labels
+        (features, blank), labels = self._rows(X), self.architecture.labels
         ids = None if ids is None else as_label_ids(ids, features.shape[0], labels)
         columns = labels if ids is None else ids.shape[1]
         draws = max(float(self.label_counts.sum()) / max(self.training_rows, 1), 1.0)
@@ -145,11 +149,12 @@ class Model:
                 _check_finite(~np.isnan(logs).any(axis=1), range(rows.start, rows.stop))
                 with np.errstate(divide="ignore"):
                     result[rows] = 0 - np.expm1(draws * np.log1p(-np.exp(logs[:, :columns])))
+        result[blank] = 0
         return result
 
     def encode(self, X: Any) -> np.ndarray:
         """[rows, width] float32, whose products with `label_vectors` are the logits, with no bonus."""
-        features, architecture = self._features(X), self.architecture
+        (features, _), architecture = self._rows(X), self.architecture
         width = architecture.hidden[-1]
         result = np.ones((features.shape[0], width + architecture.output_bias), np.float32)
         with self._turn():
@@ -206,7 +211,8 @@ class Model:
                 f"{self.schema} and {self.label_counts.shape} counts do not fit {self.architecture}"
             )
 
-    def _features(self, X: Any) -> sparse.csr_matrix:
+    def _rows(self, X: Any) -> tuple[sparse.csr_matrix, np.ndarray]:
+        """The features, and the rows that are text with no known word."""
         width, featurizer = self.architecture.features, self.schema.featurizer
         if isinstance(X, Iterator):
             X = list(X)
@@ -215,13 +221,14 @@ class Model:
                 raise DataError(
                     "the model was trained on numbered features, so it takes a matrix and not text."
                 )
-            return featurizer.transform(X if isinstance(X, str) else list(X))
+            features = featurizer.transform(X if isinstance(X, str) else list(X))
+            return features, np.flatnonzero(np.diff(features.indptr) == 0)
         given = as_features(np.zeros((0, width)) if isinstance(X, list | tuple) and not X else X)
         features = with_width(given, width)
         if features.nnz < given.nnz and not self._warned_of_width:
             self._warned_of_width = True
             logger.warning(f"Features with ids from {width} up were not in training, and are ignored.")
-        return features
+        return features, np.empty(0, np.intp)
 
     def _rank(
         self, features: sparse.csr_matrix, k: int, exclude: sparse.csr_matrix | None, search: str

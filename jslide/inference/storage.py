@@ -20,6 +20,7 @@ import json
 import os
 import re
 import secrets
+import shlex
 import shutil
 import sys
 import zlib
@@ -79,7 +80,7 @@ def write_model(folder: str | os.PathLike[str], model: Saved, overwrite: bool = 
         folder.mkdir(parents=True, exist_ok=True)
         cleanup.enter_context(_locked(folder))
         if has_model(folder) and not overwrite:
-            raise ModelError(f"{folder} has a model already. Choose another folder, or ask to overwrite it.")
+            raise ModelError(f"{folder} has a model already. Choose another folder, or pass overwrite=True.")
         _remove_unused(folder)  # what a killed save left may be what fills the disk
         fresh = folder / f"weights-{secrets.token_hex(8)}"
         fresh.mkdir()
@@ -269,6 +270,11 @@ def _damaged(path: Path, error: Exception) -> ModelError:
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not has_model(folder):
+        if any(path.name.isdecimal() for path in folder.glob("checkpoints/*")):
+            raise ModelError(
+                f"{folder} has an unfinished run, and no model yet. If it has stopped, finish it with "
+                f"python -m jslide.train --resume --out {shlex.quote(str(folder))}"
+            )
         if os.path.isdir(folder):
             cause = f"has no {MANIFEST}, so it holds no finished model"
         else:

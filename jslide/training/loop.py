@@ -37,6 +37,7 @@ from jslide.training.progress import Progress
 from jslide.training.report import Report
 from jslide.training.state import inherit
 from jslide.training.validation import Weights
+from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 
@@ -111,7 +112,7 @@ class _Run:
             self._epochs()
             if self.refits and not progress.refitting:
                 epochs = progress.best_epoch
-                logger.info(f"Refitting on all {len(self.all_rows):,} rows, for {epochs} epochs.")
+                logger.info(f"Refitting on all {len(self.all_rows):,} rows, for {counted(epochs, 'epoch')}.")
                 progress.epochs, progress.last_epoch, progress.refitting = epochs, epochs, True
                 progress.epoch = progress.rows = 0
                 self.best = None

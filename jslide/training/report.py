@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -19,10 +20,13 @@ from jslide.settings import as_toml
 from jslide.training.folder import CONFIG, CONFIG_MARK, METRICS
 from jslide.training.plan import Plan
 from jslide.training.progress import Progress
+from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 
 _LOG_SECONDS = 30.0  # between progress lines, where stderr is no terminal
+_FEW_EPOCHS, _EPOCH_SECONDS = 20, 1.0  # a run of more epochs leaves this long between their lines
+_SLOW_SECONDS, _MEASURED_SECONDS = 300.0, 10.0  # a CPU run that gets advice, and how long it is timed first
 
 
 class Report:
@@ -32,6 +36,9 @@ class Report:
         self._out = out if jax.process_index() == 0 else None
         self._bar: Any = None
         self._board: Any = None
+        self._epoch_logged_at = -math.inf
+        self._may_advise = jax.default_backend() == "cpu"
+        self._first_advance: tuple[float, int] | None = None  # its time and rows, with compiling behind it
 
     @contextlib.contextmanager
     def training(self, config: Config, plan: Plan, progress: Progress) -> Iterator[None]:
@@ -70,6 +77,21 @@ class Report:
         elif self._out and now - self._logged_at > _LOG_SECONDS:
             logger.info(f"{progress.rows / total:.0%} done, {text}")
             self._logged_at = now
+        if self._may_advise:
+            self._advise_if_slow(now, total - progress.rows)
+
+    def _advise_if_slow(self, now: float, rows_left: int) -> None:
+        began, rows_then = self._first_advance = self._first_advance or (now, self._rows)
+        if now - began < _MEASURED_SECONDS or self._rows == rows_then:
+            return
+        left = rows_left * (now - began) / (self._rows - rows_then)
+        self._may_advise = False
+        if now - self._since + left > _SLOW_SECONDS:
+            logger.info(
+                f"On this CPU, training may take {counted(math.ceil(left / 60), 'more minute')}. A smaller "
+                "hidden makes it faster, and so does a smaller active_labels with a batch_size to suit, "
+                "at some cost in accuracy. configs/wordnet-cpu.toml is an example."
+            )
 
     def epoch(self, progress: Progress) -> None:
         line = progress.history[-1]
@@ -79,7 +101,10 @@ class Report:
             figures.append(f"{line['trimmed_negatives']:,} negatives trimmed so far")
         rows_before = progress.rows * (len(progress.scores) if progress.refitting else 0) / progress.epoch
         figures.append(f"{(progress.rows + rows_before) / max(progress.seconds['train'], 1e-9):,.0f} rows/s")
-        logger.info(f"Epoch {progress.epoch}/{progress.last_epoch}: {', '.join(figures)}")
+        now, is_at_an_end = time.monotonic(), progress.epoch in (1, progress.last_epoch)
+        if progress.epochs <= _FEW_EPOCHS or is_at_an_end or now - self._epoch_logged_at >= _EPOCH_SECONDS:
+            logger.info(f"Epoch {progress.epoch}/{progress.last_epoch}: {', '.join(figures)}")
+            self._epoch_logged_at = now
         if self._out:
             self._write([line], "a")
         if self._board:

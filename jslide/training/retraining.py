@@ -22,6 +22,7 @@ from jslide.data.matrices import with_width
 from jslide.inference.neighbours import kept_rows
 from jslide.inference.storage import Saved
 from jslide.training.validation import Weights
+from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 
@@ -95,7 +96,7 @@ def _joined(config: Config, data: Dataset, weights: np.ndarray | None, kept: Dat
     """`data`, then the kept rows that it lacks. A row that is given again has only its new labels."""
     given, known = (np.fromiter(_digests(part.features), "S12") for part in (data, kept))
     rows = np.flatnonzero(~np.isin(known, given))
-    logger.info(f"Rehearsing {len(rows):,} rows that the earlier model kept and the new data lacks.")
+    logger.info(f"Rehearsing {counted(len(rows), 'row')} that the earlier model kept and the new data lacks.")
     features, labels = (
         sparse.vstack([new, with_width(old[rows], new.shape[1])], format="csr")
         for new, old in ((data.features, kept.features), (data.labels, kept.labels))

@@ -19,7 +19,7 @@ def test_labels_may_be_named(write, caplog):
     schema = Schema(1, 3, ["green tea", "007", "pot"])
     matrix = read_exclusions(write("0 green tea\n1 007\n1 green%20tea\n1 2\n"), schema)
     assert matrix.toarray().tolist() == [[1, 0, 0], [1, 1, 0]]
-    assert "the first is line 4" in caplog.text
+    assert "The first is line 4" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_faults_name_their_line_and_cause(name, content, line, cause, write, any
     ("content", "warning"),
     [
         ("Stock list\n" + CSV, "skipped line 1"),
-        (CSV + "Total,,\n", "1 of 3 rows have no labels"),
+        (CSV + "Total,,\n", "1 of 3 rows has no labels"),
         ("title,tags\na,b|c\nd,e\n", "label_separator=|"),
         ("title,tags\na,Tea\nb,tea\nc,tea.\nd,pot\n", "2 labels differ from another only"),
     ],

@@ -29,10 +29,10 @@ def test_a_narrower_file_is_widened(write):
 def test_unseen_features_are_ignored_and_unseen_labels_kept(write, as_rows, caplog, any_block_size):
     path, schema = write("1,2000000000 2:1 10:4\n7 11:1\n0,7 9:2\n"), Schema(10, 5)
     assert as_rows(read_labelled(path, schema)) == [([1, 6], {2: 1}), ([5], {}), ([0, 5], {9: 2})]
-    assert len(caplog.records) == 1
+    assert caplog.text.count("are ignored") == caplog.text.count("60% of its labels") == 1
     rows = [row.indices.tolist() for block in stream_rows(path, schema) for row in block.features]
     assert rows == [[2], [], [9]]
-    assert len(caplog.records) == 2
+    assert caplog.text.count("are ignored") == 2
 
 
 @pytest.mark.parametrize(("header", "sizes"), [("1 12 5", "12 features.* 10"), ("1 10 4", "4 labels.* 5")])
@@ -137,3 +137,79 @@ def test_reading_ids_imports_neither_jax_nor_scikit_learn(write):
     )
     command = [sys.executable, "-c", code, write("1 2:1\n")]
     assert subprocess.check_output(command, text=True, cwd=Path(jslide.__file__).parents[1]) == "set()\n"
+
+
+def test_detected_columns_are_detected_again_but_named_ones_are_required(
+    write, text_schema, tmp_path, as_rows
+):
+    text_schema.save(tmp_path / "model")
+    schema, path = Schema.load(tmp_path / "model"), write('{"text": "tea", "labels": ["drink"]}\n', "a.jsonl")
+    assert as_rows(read_labelled(path, schema)) == [([0], {3: 1})]
+    assert next(stream_rows(path, schema)).features.indices.tolist() == [3]
+    assert read_training(path, DEFAULTS, grow=schema)[1].options.text_columns == ("text",)
+    both = write("title,text,tags,label\ntea,pot,drink,tool\n", "both.csv")
+    assert as_rows(read_labelled(both, schema)) == [([0], {3: 1})]
+    _, named = read_training(both, ReadOptions(text_columns=("title",), label_column="tags"))
+    for model, given in ((named, {}), (schema, {"label_column": "tags"})):
+        with pytest.raises(DataError, match="no column 'tags'"):
+            read_labelled(path, model, model.reading(given))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", "title\ntea\n"), ("a.jsonl", '{"title": "tea"}\n'), ("a.txt", "tea\n")]
+)
+def test_only_a_remembered_id_column_is_optional(name, content, write):
+    train = write("sku,title,tags\n7,tea,drink\n", "train.csv")
+    _, schema = read_training(train, ReadOptions(id_column="sku"))
+    assert next(stream_rows(train, schema)).ids == ["7"]
+    assert next(stream_rows(write(content, name), schema)).ids is None
+    with pytest.raises(DataError, match="id_column"):
+        next(stream_rows(write(content, name), schema, schema.reading({"id_column": "sku"})))
+
+
+@pytest.mark.parametrize(
+    ("rows", "warns"),
+    [
+        ('1,"12 pan,x\n2,tea,y\n3,rake 5",z\n4,"a,x\n5,b",y\n', True),
+        ('1,"a pan\nfor eggs, or fish",x\n', False),
+        ('1,"red, round\nlight, strong, cheap\nand new, too",x\n', False),
+    ],
+)
+def test_rows_swallowed_by_a_stray_quote_get_one_warning(rows, warns, write, caplog, any_block_size):
+    read_training(write(f"sku,title,tags\n0,cup,x\n{rows}", "a.csv"), DEFAULTS)
+    assert ["line 3: a quoted cell runs on to line 5" in m for m in caplog.messages] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("content", "warns"),
+    [
+        ("3,17 12:0.5 42:1\n", True),
+        ("2 9 5\n4 2:1\n3\n", True),
+        ("1:2 3:4\n", True),
+        ("tea at\n12:30\n", False),
+    ],
+)
+def test_a_text_model_warns_of_numbered_features(content, warns, write, text_schema, caplog):
+    list(stream_rows(write(content), text_schema))
+    assert ("looks like numbered features" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("trained", "now"), [(",", "|"), ("|", ",")])
+def test_a_test_file_with_another_separator_gets_a_hint(trained, now, write, caplog):
+    train, test = (write(f'title,tags\ntea,"a{m}b"\n', f"{ord(m)}.csv") for m in (trained, now))
+    _, schema = read_training(train, ReadOptions(label_separator=trained))
+    read_labelled(train, schema)
+    assert not caplog.messages
+    read_labelled(test, schema)
+    assert f"'label_separator={now}'" in caplog.text
+    assert "100% of its labels were not in training" in caplog.text
+
+
+def test_the_suggested_text_column_is_one_of_the_file(write):
+    with pytest.raises(DataError, match=r'text_columns=\["Blurb"\]'):
+        read_training(write("SKU,Blurb,Price,Tags\n1,tea,2,x\n", "a.csv"), DEFAULTS)
+
+
+def test_one_of_a_thing_is_singular(write, text_schema, caplog):
+    list(stream_rows(write("title,price\ntea,1\n,\n", "a.csv"), text_schema))
+    assert "1 blank row got" in caplog.text

@@ -73,7 +73,7 @@ def test_sizes_come_from_the_header_or_the_largest_ids(write):
         ("1 4 4\n0 17:1\n", 2, "feature 17, but the header declares 4"),
         ("1 4 6\n8 1:1\n", 2, "label 8, but the header declares 6"),
         ("4 4 4\n0 1:1\n", None, "declares 4 rows, but the file has 1.*cut short"),
-        ("1 4 4\n0 1:1\n1 1:1\n", None, "declares 1 rows, but the file has 2"),
+        ("1 4 4\n0 1:1\n1 1:1\n", None, "declares 1 row, but the file has 2"),
         ("2000000000 4 4\n0 1:1\n", None, "declares 2000000000 rows"),
         ("1 4 9000000000\n0 1:1\n", 1, "9,000,000,000"),
         ("0 1:1\n1 2:", 2, "no value"),

@@ -85,6 +85,10 @@ def test_text_and_names(make_model, dense_logits, assert_best):
     assert_best(model.predict(texts, exclude=[[model.label_names[best], "no such tag"], []]), logits, 5)
     with pytest.raises(DataError, match=r"pass \[text\]"):
         model.predict("word3")
+    texts = ["zzz", "word3", ""]
+    ids, scores = model.predict(iter(texts))
+    for blank in (ids == -1, scores == -np.inf, model.probabilities(texts, [[0, 1]] * 3) == 0):
+        assert blank.all(axis=1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize(
