@@ -10,12 +10,14 @@ from jslide.ops.duplicates import first_places
 from jslide.ops.sparse import PAD, RowGrad, SparseRows, take
 
 _FEW_ENTRIES = 4096  # cost little either way
-_DENSE_RATIO = 10  # cells for each entry, up to which a matrix product beats a gather
+# Cells for each entry, up to which a matrix product is used. XLA's gathers and scatters are the slower.
+_KERNEL_RATIO, _XLA_RATIO = 10, 48
 
 
 def is_nearly_dense(rows: int, capacity: int, table_rows: int) -> bool:
     """Whether a batch, such as one of sentence embeddings, is made into a matrix and multiplied."""
-    return capacity > max(_FEW_ENTRIES, table_rows) and rows * table_rows <= _DENSE_RATIO * capacity
+    ratio = _KERNEL_RATIO if uses_kernels() else _XLA_RATIO
+    return capacity > max(_FEW_ENTRIES, table_rows) and rows * table_rows <= ratio * capacity
 
 
 def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
