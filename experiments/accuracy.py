@@ -15,9 +15,10 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
+from folders import read_folder
+
 from jslide.command import prepare_jax
 from jslide.config import Config
-from jslide.data.sources import read_labelled, read_training
 from jslide.settings import parse_assignments
 
 RESULTS = Path(__file__).parent / "results"
@@ -27,18 +28,13 @@ METRICS = ("p@1", "p@3", "p@5", "ndcg@5", "psp@1", "psp@5")
 Run = dict[str, Any]
 
 
-def split_file(folder: Path, split: str) -> str:
-    return str(next(folder.glob(f"{split}.txt*"), folder / f"{split}.txt"))
-
-
 def run(folder: Path, samplers: list[str], seeds: int, settings: dict[str, Any]) -> None:
     import jax
 
     from jslide.inference.metrics import evaluate
     from jslide.training.loop import Job, train
 
-    data, schema = read_training(split_file(folder, "train"), Config())
-    test = read_labelled(split_file(folder, "test"), schema)
+    data, schema, test = read_folder(folder)
     for sampler in samplers:
         for seed in range(seeds):
             config = Config.from_settings(

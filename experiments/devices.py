@@ -15,10 +15,10 @@ import statistics
 from pathlib import Path
 
 import jax
+from folders import read_folder
 
 from jslide.config import Config
 from jslide.data.dataset import Dataset
-from jslide.data.sources import read_labelled, read_training
 from jslide.inference.metrics import evaluate
 from jslide.settings import parse_assignments
 from jslide.training.defaults import resolve
@@ -43,8 +43,7 @@ def main() -> None:
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", max(arguments.devices))
     base = Config.from_settings(parse_assignments(arguments.set) | {"neighbours": 0})
-    data, schema = read_training(next(arguments.data.glob("train.txt*")), base)
-    test = read_labelled(next(arguments.data.glob("test.txt*")), schema)
+    data, schema, test = read_folder(arguments.data, base)
     for devices in arguments.devices:
         config, scores = dataclasses.replace(base, devices=devices), []
         for seed in range(arguments.seeds):

@@ -17,9 +17,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from folders import split_file
 
 from jslide.config import Config
-from jslide.data.dataset import Dataset
+from jslide.data.dataset import Dataset, take_rows
 from jslide.data.matrices import with_width
 from jslide.data.schema import Schema
 from jslide.data.xmc import read_xmc
@@ -29,10 +30,6 @@ from jslide.inference.neighbours import keep_rows
 from jslide.inference.storage import Saved
 from jslide.settings import parse_assignments
 from jslide.training.loop import Job, train
-
-
-def part(data: Dataset, rows: np.ndarray) -> Dataset:
-    return Dataset(data.features[rows], data.labels[rows])
 
 
 def renumbered(data: Dataset, test: Dataset, seed: int, share: float) -> tuple[Dataset, Dataset, int]:
@@ -56,7 +53,7 @@ def fit(config: Config, data: Dataset, earlier: Saved | None = None) -> Saved:
 
 def scores(saved: Saved, test: Dataset, old_labels: int) -> dict[str, float]:
     model, is_new = Model(*saved), has_new(test, old_labels)
-    old, new = part(test, ~is_new), part(test, is_new)
+    old, new = take_rows(test, ~is_new), take_rows(test, is_new)
     new_only = new.labels.multiply(np.arange(new.labels.shape[1]) >= old_labels).tocsr()
     new_only.eliminate_zeros()
     return {
@@ -68,7 +65,7 @@ def scores(saved: Saved, test: Dataset, old_labels: int) -> dict[str, float]:
 
 def models(config: Config, data: Dataset, old_labels: int) -> Iterator[tuple[str, Saved]]:
     is_new = has_new(data, old_labels)
-    old, new = part(data, ~is_new), part(data, is_new)
+    old, new = take_rows(data, ~is_new), take_rows(data, is_new)
     old = Dataset(old.features, with_width(old.labels, old_labels))
     yield "first model", (first := fit(config, old))
     yield "rehearse=false", fit(dataclasses.replace(config, rehearse=False), new, first)
@@ -84,7 +81,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    files = [read_xmc(next(arguments.data.glob(f"{name}.txt*"))) for name in ("train", "test")]
+    files = [read_xmc(split_file(arguments.data, name)) for name in ("train", "test")]
     results = defaultdict(list)
     for seed in range(arguments.seeds):
         config = Config.from_settings(parse_assignments(arguments.set) | {"seed": seed, "neighbours": 0})

@@ -15,13 +15,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from accuracy import SAMPLERS, split_file
+from accuracy import SAMPLERS
+from folders import read_folder
 
 import jslide
 from jslide.command import prepare_jax
 from jslide.config import Config
 from jslide.data.dataset import Dataset
-from jslide.data.sources import read_labelled, read_training
 from jslide.inference.metrics import evaluate
 from jslide.settings import parse_assignments
 from jslide.training.loop import Job, train
@@ -57,8 +57,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     prepare_jax()
-    data, schema = read_training(split_file(arguments.folder, "train"), Config())
-    test = read_labelled(split_file(arguments.folder, "test"), schema)
+    data, schema, test = read_folder(arguments.folder)
     common = {"batch_size": 128, "hidden": [512], "epochs": 10, "neighbours": 0} | parse_assignments(
         arguments.set
     )

@@ -16,11 +16,11 @@ from statistics import mean
 from typing import Any
 
 import jax
-from accuracy import SAMPLERS, split_file
+from accuracy import SAMPLERS
+from folders import read_folder
 
 from jslide.command import prepare_jax
 from jslide.config import Config
-from jslide.data.sources import read_labelled, read_training
 from jslide.settings import parse_assignments
 from jslide.training.loop import Job, train
 
@@ -32,8 +32,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     prepare_jax()
-    data, schema = read_training(split_file(arguments.folder, "train"), Config())
-    test = read_labelled(split_file(arguments.folder, "test"), schema)
+    data, schema, test = read_folder(arguments.folder)
     common = {"neighbours": 0, "valid_rows": 0, "test_each_epoch": True} | parse_assignments(arguments.set)
 
     def curve(sampler: str, **settings: Any) -> list[dict[str, float]]:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jslide.data.cache import SPARE_BYTES, cache_folder
+from jslide.data.cache import SPARE_BYTES, cache_folder, keep_newest
 from jslide.errors import InputError
 
 logger = logging.getLogger("jslide")
@@ -174,13 +174,8 @@ def _prune(folder: Path) -> None:
     for entry in os.scandir(folder):
         with contextlib.suppress(OSError):  # another run may be pruning too
             status = entry.stat()
-            entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
-    total = 0
-    for count, (_, size, path) in enumerate(sorted(entries, reverse=True)):
-        total += size
-        if total > COMPILED_BYTES or count >= COMPILED_ENTRIES:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+            entries.append((max(status.st_atime, status.st_mtime), status.st_size, Path(entry)))
+    keep_newest(entries, COMPILED_BYTES, COMPILED_ENTRIES)
 
 
 def _mend_on_warning(folder: Path) -> None:

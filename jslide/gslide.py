@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jslide.config import KEYS, Config
+from jslide.config import KEYS, check_value
 from jslide.errors import ConfigError
 from jslide.lsh.digits import most_digits, wta_base
 
@@ -126,7 +126,7 @@ def _checked(theirs: str, ours: str, value: Any) -> Any:
     if value is None:  # which Config would take to mean: derive it
         raise ConfigError(f"{theirs} must be a whole number; got null.")
     try:
-        return getattr(Config.from_settings({ours: value}), ours)
+        return check_value(ours, value)
     except ConfigError as error:
         raise ConfigError(str(error).replace(ours, theirs, 1)) from None
 

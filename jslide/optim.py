@@ -106,9 +106,8 @@ def _adam(
     scalars: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
     (stored, second, *first), (count, rate) = arrays, scalars
-    steps = count.astype(
-        jnp.float32
-    )  # Optax raises b1 and b2 to this power, which strict promotion refuses of an int
+    # Optax raises b1 and b2 to this power, which strict promotion refuses of an int.
+    steps = count.astype(jnp.float32)
     if adam.second_moment == "element":
         # With b1 = 0 the first moment is the gradient itself, whatever it was before.
         state = optax.ScaleByAdamState(steps, first[0] if first else gradient, second)

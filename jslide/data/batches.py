@@ -21,13 +21,6 @@ def batch_capacity(lengths: np.ndarray, batch_size: int) -> int:
     return needed + -needed % _ALIGNMENT
 
 
-def running_totals(lengths: np.ndarray) -> np.ndarray:
-    """[rows + 1]: the entries of all the rows before each."""
-    totals = np.zeros(len(lengths) + 1, np.int32)
-    np.cumsum(lengths, out=totals[1:])
-    return totals
-
-
 def cut_batches(totals: Sequence[np.ndarray], capacities: Sequence[int], batch_size: int) -> np.ndarray:
     """[batches + 1] bounds. A batch closes early when the next row would not fit one of the capacities."""
     rows, bounds = len(totals[0]) - 1, [0]

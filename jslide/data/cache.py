@@ -19,7 +19,7 @@ import tempfile
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -182,6 +182,11 @@ def _evict(folder: Path, bytes_left: int, entries_left: int) -> None:
                 entries.append((status.st_mtime_ns, status.st_size, path))
             elif path.suffix == ".partial" and time.time() - status.st_mtime > ABANDONED_SECONDS:
                 path.unlink()
+    keep_newest(entries, bytes_left, entries_left)
+
+
+def keep_newest(entries: Iterable[tuple[float, int, Path]], bytes_left: int, entries_left: int) -> None:
+    """Removes the files, each given as its last use, size and path, that the newer ones leave no room for."""
     for _, size, path in sorted(entries, reverse=True):
         bytes_left, entries_left = bytes_left - size, entries_left - 1
         if bytes_left < 0 or entries_left < 0:

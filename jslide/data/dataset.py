@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 from scipy.sparse import csr_matrix
 
 # The most rows, columns or stored values of a matrix. Ids stay below it, which leaves it free as the pad id.
 MAX_SIZE = 2**31 - 1
+SMALL_ROWS, FEW_LABELS = 25_000, 8192
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,12 @@ class Dataset:
     # Where the largest ids stand in the file, to point at a stray one. None if unknown.
     largest_feature_line: int | None = None
     largest_label_line: int | None = None
+
+
+def take_rows(data: Dataset, rows: np.ndarray) -> Dataset:
+    return Dataset(data.features[rows], data.labels[rows])
+
+
+def is_small(data: Dataset) -> bool:
+    """Small data has defaults of its own, in training and in the vote."""
+    return data.labels.shape[0] < SMALL_ROWS and data.labels.shape[1] <= FEW_LABELS

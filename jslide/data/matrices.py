@@ -40,12 +40,17 @@ def row_of(matrix: csr_matrix, position: int | np.integer) -> int:
     return int(np.searchsorted(matrix.indptr, position, side="right")) - 1
 
 
+def rows_between(matrix: csr_matrix, start: int, stop: int) -> csr_matrix:
+    """`matrix[start:stop]`, without a copy."""
+    offsets = matrix.indptr[start : stop + 1]
+    span = slice(offsets[0], offsets[-1])
+    return make_csr(matrix.data[span], matrix.indices[span], offsets - offsets[0], matrix.shape[1])
+
+
 def row_slices(matrix: csr_matrix) -> Iterator[csr_matrix]:
     """Runs of rows that share the matrix's values and ids, for work in place with small scratch arrays."""
     for start in range(0, matrix.shape[0], SLICE_ROWS):
-        offsets = matrix.indptr[start : start + SLICE_ROWS + 1]
-        span = slice(offsets[0], offsets[-1])
-        yield make_csr(matrix.data[span], matrix.indices[span], offsets - offsets[0], matrix.shape[1])
+        yield rows_between(matrix, start, start + SLICE_ROWS)
 
 
 def as_indicator(matrix: csr_matrix) -> csr_matrix:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.batches import network_inputs
-from jslide.data.matrices import make_csr
+from jslide.data.matrices import rows_between
 from jslide.ops.sparse import PAD, SparseRows
 
 _LEAST_ROW_ENTRIES = 128
@@ -39,12 +39,8 @@ def batches(features: csr_matrix, sizes: Sequence[int], power: float, normalize:
     while start < count:
         fitting = int(np.searchsorted(offsets, offsets[start] + usual, side="right")) - 1
         stop = max(min(start + size, fitting), start + 1)
-        entries = slice(offsets[start], offsets[stop])
-        ends = offsets[start : stop + 1] - offsets[start]
-        part = make_csr(features.data[entries], features.indices[entries], ends, features.shape[1])
-        yield Batch(
-            start, stop, _padded(network_inputs(part, power, normalize), size, bucket(ends[-1], usual))
-        )
+        part = network_inputs(rows_between(features, start, stop), power, normalize)
+        yield Batch(start, stop, _padded(part, size, bucket(part.nnz, usual)))
         start = stop
 
 

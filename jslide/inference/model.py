@@ -15,16 +15,15 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jslide.config import Config
+from jslide.config import check_value
 from jslide.data.arrays import as_features
-from jslide.data.matrices import with_width
+from jslide.data.matrices import rows_between, with_width
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError, ModelError
 from jslide.inference import placement, programs, storage
 from jslide.inference.batching import Batch, batches, bucket
 from jslide.inference.neighbours import Voters, with_neighbours
 from jslide.inference.requests import as_exclusions, as_label_ids, check_k, check_search
-from jslide.inference.row_index import rows_between
 from jslide.inference.shortlists import Shortlister, choose_shortlister
 from jslide.nn.architecture import ROW_WEIGHTS, Architecture
 from jslide.ops.backend import uses_kernels
@@ -328,7 +327,7 @@ def from_saved(saved: storage.Saved, devices: int = 1, neighbours: int | None = 
         raise ConfigError(f"devices must be a whole number of at least 1; got {devices!r}.")
     if devices > 1:
         saved = saved._replace(weights=placement.place(saved.weights, make_mesh(devices)))
-    if (neighbours := Config(neighbours=neighbours).neighbours) is not None:
+    if (neighbours := check_value("neighbours", neighbours)) is not None:
         settings = {**saved.settings, "neighbours": neighbours}
         saved = saved._replace(settings=settings, extras=with_neighbours(saved.extras, neighbours))
     try:

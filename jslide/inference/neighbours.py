@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.dataset import Dataset
-from jslide.data.matrices import make_csr
+from jslide.data.dataset import Dataset, is_small
+from jslide.data.matrices import make_csr, rows_between
 from jslide.data.parallel import ordered_map
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError
 from jslide.inference.cues import build_cues, strongest_cues
-from jslide.inference.row_index import RowIndex, build_index, largest, nearest_rows, rows_between
+from jslide.inference.row_index import RowIndex, build_index, largest, nearest_rows
 
 if TYPE_CHECKING:
     from jslide.inference.device_index import DeviceIndex
@@ -30,7 +30,6 @@ _INDEX = tuple(f"index_{field}" for field in RowIndex._fields)
 _CUES = ("cue_values", "cue_labels", "cue_offsets")
 _ALL_POSTINGS = 1 << 29  # rows times a row's budget: small data can afford a closer search
 _LEAST_POSTINGS, _MOST_POSTINGS = 2048, 16_384
-_FEW_ROWS, _FEW_LABELS = 25_000, 8192
 _IDF_POWER = 0.6
 _SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
@@ -72,7 +71,7 @@ def keep_rows(data: Dataset, neighbours: int | None, row_weights: np.ndarray | N
     rule = Rule(neighbours, min(max(_ALL_POSTINGS // max(x.shape[0], 1), _LEAST_POSTINGS), _MOST_POSTINGS))
     if _is_dense(x):
         rule = rule._replace(damping=0, weight=0.5, floor=0.1, cue_weight=0)
-    elif x.shape[0] < _FEW_ROWS and y.shape[1] <= _FEW_LABELS:  # most neighbours are then far off
+    elif is_small(data):  # most neighbours are then far off
         rule = rule._replace(focus=2, floor=0.04)
     weights = np.ones(x.shape[1], np.float32) if _is_dense(x) else _feature_weights(x)
     voters = np.ones(x.shape[0], bool) if row_weights is None else np.asarray(row_weights) > 0

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.batches import network_inputs
-from jslide.data.matrices import RowStack, make_csr, offsets_of
+from jslide.data.matrices import RowStack, make_csr, offsets_of, rows_between
 from jslide.data.parallel import ordered_map
 
 _BLOCK_VALUES = 1 << 20
@@ -119,13 +119,6 @@ def largest(matrix: csr_matrix, count: int, ordered: bool = True) -> csr_matrix:
     pairs = keys[kept := keys >= 1 << 32]
     values = (pairs >> 32).astype(np.int32).view(np.float32)
     return make_csr(values, pairs & 0xFFFFFFFF, offsets_of(kept.sum(axis=1)), matrix.shape[1])
-
-
-def rows_between(matrix: csr_matrix, start: int, stop: int) -> csr_matrix:
-    """`matrix[start:stop]`, without a copy."""
-    offsets = matrix.indptr[start : stop + 1]
-    span = slice(offsets[0], offsets[-1])
-    return make_csr(matrix.data[span], matrix.indices[span], offsets - offsets[0], matrix.shape[1])
 
 
 def _partial_cosines(

@@ -106,7 +106,7 @@ def write_model(folder: str | os.PathLike[str], model: Saved, overwrite: bool = 
         finally:
             pool.shutdown(cancel_futures=True)
         if has_model(folder):  # a power cut must not leave the old model gone and the new one unwritten
-            list(ordered_map(_sync, [*fresh.iterdir(), fresh]))
+            list(ordered_map(sync_to_disk, [*fresh.iterdir(), fresh]))
         return pieces
 
     def finish() -> None:
@@ -207,7 +207,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _sync(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
     if sys.platform != "win32":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -225,10 +225,10 @@ def _publish(fresh: Path, manifest: dict[str, Any]) -> None:
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())
     (fresh / MANIFEST).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="ascii")
     if replacing := has_model(fresh.parent):
-        _sync(fresh / MANIFEST)
+        sync_to_disk(fresh / MANIFEST)
     os.replace(fresh / MANIFEST, fresh.parent / MANIFEST)
     if replacing:
-        _sync(fresh.parent)
+        sync_to_disk(fresh.parent)
 
 
 def _plain(value: Any) -> Any:

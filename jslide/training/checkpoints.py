@@ -12,6 +12,7 @@ Only the arrays named there are needed. The others are used if they still fit, a
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -26,6 +27,7 @@ from typing import Any
 import jax
 
 from jslide.data.parallel import ordered_map
+from jslide.inference.storage import sync_to_disk
 from jslide.training import processes, resuming
 from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers
@@ -60,7 +62,9 @@ class Checkpoints:
         def finish() -> None:
             resuming.write_facts(partial, facts)
             partial.rename(self._folder / str(max(checkpoint_numbers(self._out), default=0) + 1))
-            _sync(self._folder)
+            # A power cut must not undo the rename after the earlier checkpoint has gone.
+            with contextlib.suppress(OSError):
+                sync_to_disk(self._folder)
 
         try:
             _by_first_process(begin)
@@ -176,18 +180,6 @@ def _cause(error: Exception) -> str:
     """TensorStore buries the system's own words in a long chain of contexts."""
     known = (os.strerror(number) for number in range(1, 134))
     return max((words for words in known if words in str(error)), key=len, default=resuming.first_line(error))
-
-
-def _sync(folder: Path) -> None:
-    """A power cut must not undo the rename after the earlier checkpoint has gone."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError:  # not every system can sync a folder
-        pass
 
 
 def _flat(trees: Any) -> dict[str, Any]:

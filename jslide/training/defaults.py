@@ -10,14 +10,12 @@ import numpy as np
 
 from jslide.config import Config
 from jslide.data.batches import batch_capacity
-from jslide.data.dataset import Dataset
+from jslide.data.dataset import FEW_LABELS, SMALL_ROWS, Dataset, is_small
 from jslide.errors import ConfigError
 from jslide.inference.neighbours import default_neighbours
 
 _LEAST_STEPS = 200  # so that tiny data is learned too
 _SPARSE_SHARE = 0.1
-_SMALL_DATA = 25_000  # rows
-_FEW_LABELS = 8192  # all of which are active
 _COMMON_ROWS, _SCARCE_ROWS = 30, 8  # for the mean label
 _WIDE_ROWS = 1 << 18  # of both tables, up to which a width of 1,024 keeps the model within 1 GiB
 
@@ -31,7 +29,7 @@ class _Choices:
         self.label_counts, uses = np.diff(data.labels.indptr), data.labels.nnz
         is_own = config.sampler != "per_row"
         self.is_sparse = data.features.nnz < _SPARSE_SHARE * self.rows * self.features
-        self.is_small = is_own and self.rows < _SMALL_DATA and self.labels <= _FEW_LABELS
+        self.is_small = is_own and is_small(data)
         self.has_common_labels = self.is_small and self.is_sparse and uses >= _COMMON_ROWS * self.labels
         self.has_scarce_labels = is_own and uses < min(1.5 * self.rows, _SCARCE_ROWS * self.labels)
 
@@ -88,7 +86,7 @@ def _sampler(run: _Choices) -> None:
     run.default("tables", 4)
     run.default("bucket_capacity", 64)
     positives = batch_capacity(run.label_counts, batch_size)
-    wanted = max(min(max(labels // 15, _FEW_LABELS), 32_768), positives + min(positives, 16_384))
+    wanted = max(min(max(labels // 15, FEW_LABELS), 32_768), positives + min(positives, 16_384))
     active = run.default("active_labels", _rounded_up(wanted, 1024))
     # A rebuild reads every label, so it must grow rarer with them to stay a small share of the time.
     run.default("reshuffle_rows", run.default("rebuild_rows", batch_size * max(25, 4 * labels // active)))
@@ -107,7 +105,7 @@ def _optimizer(run: _Choices) -> None:
 
 def _valid_rows(rows: int) -> int:
     """Small data gives up a tenth and is then refitted; large data gives up too little to matter."""
-    if rows < _SMALL_DATA:
+    if rows < SMALL_ROWS:
         return rows // 10 if rows >= 1000 else 0
     return min(2000, max(500, rows // 100))
 

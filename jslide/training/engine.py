@@ -32,9 +32,9 @@ class Engine:
     def __init__(self, config: Config, data: Dataset, row_weights: np.ndarray | None = None) -> None:
         self._config, self.plan = config, make_plan(config, data)
         resident = memory.check(self.plan, data, config)
-        self.features = network_inputs(data.features, self.plan.architecture.value_power, config.normalize)
+        features = network_inputs(data.features, self.plan.architecture.value_power, config.normalize)
         labels = _weighted(data.labels, config.label_weight_power, row_weights)
-        self._feeder = Feeder(self.plan, self.features, labels, config.seed, resident)
+        self._feeder = Feeder(self.plan, features, labels, config.seed, resident)
         epoch = self._feeder.shuffle(np.arange(1), 0)
         example = self._feeder.feed(epoch, range(1), 0, (0, 0))
         self._seed = example.seed

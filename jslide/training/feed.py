@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.batches import cut_batches, running_totals
+from jslide.data.batches import cut_batches
+from jslide.data.matrices import offsets_of
 from jslide.ops.assemble import RowQueue
 from jslide.training.plan import Plan
 from jslide.training.state import replicate
@@ -60,7 +61,7 @@ class Feeder:
     def shuffle(self, rows: np.ndarray, number: int) -> Epoch:
         """The same for the same seed and epoch `number`."""
         order = np.random.default_rng([self._seed, number]).permutation(rows)
-        totals = [running_totals(lengths[order]) for lengths in self._lengths]
+        totals = [offsets_of(lengths[order]) for lengths in self._lengths]
         return Epoch(order, totals, cut_batches(totals, self._capacities, self._plan.batch_size))
 
     def segments(self, epoch: Epoch, done: int = 0) -> Iterator[range]:

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jslide.config import Config
-from jslide.data.dataset import Dataset
+from jslide.data.dataset import Dataset, take_rows
 from jslide.data.schema import Schema
 from jslide.errors import DataError, DivergedError
 from jslide.inference.metrics import evaluate
@@ -59,9 +59,8 @@ class Job:
     earlier: Saved | None = None  # its features and labels are the first of this job's
     out: Path | None = None  # for checkpoints
     resume: bool = False
-    should_stop: Callable[[], bool] = lambda: (
-        False
-    )  # then a checkpoint is saved, and KeyboardInterrupt raised
+    # If so, a checkpoint is saved and KeyboardInterrupt raised.
+    should_stop: Callable[[], bool] = lambda: False
 
 
 def train(job: Job, report: Report | None = None) -> tuple[Model, Progress]:
@@ -155,12 +154,12 @@ class _Run:
         if self.valid is None and config.valid_rows:
             held = validation.hold_out(data.labels, config.valid_rows, config.seed, self.lessons.fresh_rows)
             if 4 * len(held) >= min(config.valid_rows, len(self.rows) // 2) > 0:
-                self.valid, self.rows = _subset(data, held), np.delete(self.all_rows, held)
+                self.valid, self.rows = take_rows(data, held), np.delete(self.all_rows, held)
             else:
                 logger.warning("Too few rows can be held out without losing a label, so nothing validates.")
         self.refits = len(self.all_rows) - len(self.rows) > _REFIT_SHARE * len(self.all_rows)
         some = np.random.default_rng(config.seed).permutation(self.rows)[:_WATCHED_ROWS]
-        self.watched = self.valid or _subset(data, some)
+        self.watched = self.valid or take_rows(data, some)
 
     def _start(self) -> None:
         self.engine.start()
@@ -297,7 +296,3 @@ class _Run:
 @jax.jit
 def _all_finite(weights: Weights) -> jax.Array:
     return jnp.stack([jnp.isfinite(weight).all() for weight in weights.values()]).all()
-
-
-def _subset(data: Dataset, rows: np.ndarray) -> Dataset:
-    return Dataset(data.features[rows], data.labels[rows])

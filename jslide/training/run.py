@@ -18,7 +18,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.config import KEYS
-from jslide.data.dataset import Dataset
+from jslide.data.dataset import take_rows
 from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, load
@@ -101,10 +101,7 @@ def _score(model: Model, job: Job, exclude: csr_matrix | None, progress: Progres
     logger.warning(
         "With no --test, the scores are of training rows. They overstate the accuracy on new ones."
     )
-    return {
-        **evaluate(model, Dataset(job.data.features[rows], job.data.labels[rows])),
-        "scored": "training rows",
-    }
+    return {**evaluate(model, take_rows(job.data, rows)), "scored": "training rows"}
 
 
 def _draw(progress: Progress, path: Path) -> None:

@@ -3,7 +3,8 @@ import pytest
 from scipy import sparse
 
 from jslide.data import batches
-from jslide.data.batches import batch_capacity, cut_batches, network_inputs, running_totals
+from jslide.data.batches import batch_capacity, cut_batches, network_inputs
+from jslide.data.matrices import offsets_of
 
 LENGTHS = {
     "even": lambda rng, n: np.full(n, 7),
@@ -26,7 +27,7 @@ def test_each_row_is_whole_in_one_batch_and_none_closes_without_need(kind, rows,
             s[start : row + 1].sum() > c for s, c in zip(sides, capacities, strict=True)
         ):
             expected.append(start := row)
-    bounds = cut_batches([running_totals(lengths) for lengths in sides], capacities, size)
+    bounds = cut_batches([offsets_of(lengths) for lengths in sides], capacities, size)
     assert bounds.tolist() == [*expected, rows]
     for lengths, capacity in zip(sides, capacities, strict=True):
         assert np.add.reduceat(lengths, bounds[:-1]).max() <= capacity
@@ -35,14 +36,14 @@ def test_each_row_is_whole_in_one_batch_and_none_closes_without_need(kind, rows,
 def test_usual_batches_are_nearly_all_full_with_little_padding():
     lengths = np.random.default_rng(0).geometric(1 / 75, 100_000)
     capacity = batch_capacity(lengths, 256)
-    sizes = np.diff(cut_batches([running_totals(lengths)], [capacity], 256))
+    sizes = np.diff(cut_batches([offsets_of(lengths)], [capacity], 256))
     assert (sizes == 256).mean() > 0.97
     assert capacity < 1.2 * 256 * 75
 
 
 def test_a_row_that_fits_no_batch_is_an_error_and_not_dropped():
     with pytest.raises(ValueError, match="more entries"):
-        cut_batches([running_totals(np.array([1, 9, 1]))], [8], 4)
+        cut_batches([offsets_of(np.array([1, 9, 1]))], [8], 4)
 
 
 @pytest.mark.parametrize("block", [3, 1 << 20])

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jslide.data.batches import running_totals
+from jslide.data.matrices import offsets_of
 from jslide.ops.assemble import RowQueue, assemble
 from jslide.ops.sparse import PAD
 
@@ -11,9 +11,7 @@ ORDER = np.array([4, 0, 6, 2, 5, 1, 3])
 MATRIX = sparse.csr_matrix(
     np.arange(1, 2101, dtype=np.float32).reshape(7, 300) * (np.arange(300) < np.c_[[0, 3, 257, 1, 9, 0, 20]])
 ).astype(np.float32)
-QUEUE = RowQueue(
-    MATRIX.indices, MATRIX.data, MATRIX.indptr[ORDER], running_totals(np.diff(MATRIX.indptr)[ORDER])
-)
+QUEUE = RowQueue(MATRIX.indices, MATRIX.data, MATRIX.indptr[ORDER], offsets_of(np.diff(MATRIX.indptr)[ORDER]))
 
 
 @pytest.mark.parametrize("capacity", [286, 2000])
