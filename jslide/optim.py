@@ -16,7 +16,8 @@ import optax
 from jslide.errors import ConfigError
 from jslide.ops import noise
 from jslide.ops.duplicates import first_places
-from jslide.ops.sparse import PAD, RowGrad
+from jslide.ops.gather import through_unit
+from jslide.ops.sparse import PAD, DirectionGrad, RowGrad
 from jslide.ops.update import update_rows
 
 
@@ -59,14 +60,14 @@ class RowAdam:
 
 
 def apply_rows(
-    optimizer: RowAdam, table: jax.Array, state: RowAdamState, gradient: RowGrad | jax.Array
+    optimizer: RowAdam, table: jax.Array, state: RowAdamState, gradient: DirectionGrad | RowGrad | jax.Array
 ) -> tuple[jax.Array, RowAdamState]:
     """One step, in place if `table` and `state` are donated. A dense gradient touches every row."""
     rate = optimizer.learning_rate
     scalars = (state.count, jnp.asarray(rate(state.count) if callable(rate) else rate, jnp.float32))
     arrays = (_as_matrix(table), *state.moments)
-    rule = functools.partial(_adam, optimizer, arrays[0].shape[1])
-    if isinstance(gradient, RowGrad):
+    rule = functools.partial(_adam, optimizer, arrays[0].shape[1], isinstance(gradient, DirectionGrad))
+    if isinstance(gradient, DirectionGrad | RowGrad):
         weights, *moments = update_rows(
             rule, arrays, RowGrad(gradient.ids, _as_matrix(gradient.values)), scalars
         )
@@ -100,12 +101,15 @@ def _as_matrix(array: jax.Array) -> jax.Array:
 def _adam(
     adam: RowAdam,
     width: int,
+    by_direction: bool,
     ids: jax.Array,
     gradient: jax.Array,
     arrays: Sequence[jax.Array],
     scalars: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
     (stored, second, *first), (count, rate) = arrays, scalars
+    if by_direction:
+        gradient = through_unit(stored, gradient)
     # Optax raises b1 and b2 to this power, which strict promotion refuses of an int.
     steps = count.astype(jnp.float32)
     if adam.second_moment == "element":

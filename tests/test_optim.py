@@ -1,11 +1,13 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from jslide import PAD, RowAdam, RowGrad, apply_rows, merge_rows
+from jslide import PAD, RowAdam, RowGrad, apply_rows, merge_rows, optim
 from jslide.ops.backend import supports_pallas
+from jslide.ops.sparse import DirectionGrad
 from jslide.optim import to_dense
 
 step = jax.jit(apply_rows, static_argnums=0)
@@ -46,6 +48,17 @@ def test_untouched_rows_and_their_moments_do_not_change(backend, second_moment):
     for old, new in zip((table, *state.moments), (after, *later.moments), strict=True):
         assert np.flatnonzero((np.asarray(old) != np.asarray(new)).any(axis=1)).tolist() == [1, 4]
         assert np.isfinite(new).all()
+
+
+def test_a_gradient_by_directions_updates_as_autodiff_s_does(backend):
+    adam, ids = RowAdam(0.1, eps=1.0), jnp.array([4, PAD, 1])  # a large eps lets the gradient's size show
+    table, upstream = np.random.default_rng(0).normal(size=(2, 6, 130)).astype(np.float32)
+    exact = jax.grad(lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True) * upstream).sum())(table)
+    found, expected = (
+        jax.jit(optim.apply_rows, static_argnums=0)(adam, table, adam.init(table), gradient)
+        for gradient in (DirectionGrad(ids, jnp.asarray(upstream)[ids]), RowGrad(ids, exact[ids]))
+    )
+    chex.assert_trees_all_close(found, expected, atol=1e-6)
 
 
 def test_a_row_s_second_moment_is_its_mean_square(backend):

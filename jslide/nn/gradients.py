@@ -13,7 +13,7 @@ from jslide.nn.scoring import score
 from jslide.ops import shards
 from jslide.ops.backend import matmul_dtype
 from jslide.ops.gather import TINY_SQUARE, gather_rows, inverse_lengths, through_unit
-from jslide.ops.sparse import PAD, RowGrad, SparseRows, take
+from jslide.ops.sparse import PAD, DirectionGrad, RowGrad, SparseRows, take
 
 _HUGE_FACTOR = 0.9 * TINY_SQUARE**-0.5
 
@@ -23,8 +23,15 @@ class HeadGradients(NamedTuple):
 
     loss: jax.Array
     hidden: jax.Array
-    table: RowGrad | jax.Array
+    table: DirectionGrad | RowGrad | jax.Array
     bias: RowGrad | jax.Array | None
+
+    def of_table(self, table: jax.Array) -> RowGrad | jax.Array:
+        """The gradient of the table's own values, for those who cannot leave that to the update."""
+        if not isinstance(self.table, DirectionGrad):
+            return self.table
+        ids, values = self.table
+        return RowGrad(ids, through_unit(take(table, ids), values).astype(values.dtype))
 
 
 def head_gradients(
@@ -41,7 +48,7 @@ def head_gradients(
     shared, cosine = active.ids.ndim == 1, scale is not None
     rows, biases = table, bias
     if shared:
-        rows, factors = gather_rows(table, active.ids, matmul_dtype(), unit=cosine)
+        rows = gather_rows(table, active.ids, matmul_dtype(), unit=cosine)
         biases = None if bias is None else take(bias, active.ids).astype(jnp.float32)
 
     def scores(hidden: jax.Array, rows: jax.Array, biases: Any) -> tuple[jax.Array, jax.Array]:
@@ -62,6 +69,6 @@ def head_gradients(
         of_negatives *= jnp.exp(own - negatives)
     of_hidden, of_rows, of_biases = backward((of_negatives, jnp.where(positives.ids == PAD, 0, of_logits)))
     if shared:
-        of_rows = RowGrad(active.ids, through_unit(rows, factors, of_rows) if cosine else of_rows)
+        of_rows = (DirectionGrad if cosine else RowGrad)(active.ids, of_rows)
         of_biases = None if bias is None else RowGrad(active.ids, of_biases)
     return HeadGradients(value, shards.total(of_hidden, axis).astype(hidden.dtype), of_rows, of_biases)

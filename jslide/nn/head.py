@@ -109,7 +109,7 @@ class SampledHead(nnx.Module):
             of_bias = RowGrad(of_bias.ids, of_bias.values[:, None])
         elif of_bias is not None:
             of_bias = of_bias[:, None]
-        return value, HeadUpdate(result.table, of_bias, _some_rows(fixed, real))
+        return value, HeadUpdate(result.of_table(table), of_bias, _some_rows(fixed, real))
 
     def update(self, update: HeadUpdate, *tied: RowGrad) -> None:
         """One step of the optimizer. `tied` are the gradients of any other uses of `table`."""

@@ -43,8 +43,8 @@ def _forward(
         from jslide.ops.kernels import softmax
 
         shift = bound
-        powers = softmax.exponentials(rounded, labels, offsets, bound)
-        powers, sums, logits = softmax.split_positives(powers, rounded, labels, offsets, positives)
+        logits = softmax.positive_logits(rounded, labels, offsets, positives)
+        powers, sums = softmax.sum_negatives(softmax.exponentials(rounded, labels, offsets, bound), positives)
     else:
         products = product(rounded, labels.T)
         cells = positives.rows, positives.ids

@@ -41,6 +41,13 @@ class RowGrad(NamedTuple):
     values: jax.Array  # [n, ...]; undefined beside `PAD`
 
 
+class DirectionGrad(NamedTuple):
+    """Like `RowGrad`, but by the rows scaled to length 1. The update converts it as it reads each row."""
+
+    ids: jax.Array
+    values: jax.Array
+
+
 def take(table: jax.Array, ids: jax.Array, fill: float = 0) -> jax.Array:
     """`table[ids]`, with `fill` for `PAD`."""
     return table.at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)

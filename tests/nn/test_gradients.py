@@ -40,6 +40,7 @@ def compare(sampler, loss, scale, use_bias, positives, targets):
         key, mask = jax.random.key(0), jnp.ones(len(hidden), bool)
         active = sampler.sample(sampler.build(key, table), key, hidden, positives, mask)
         result = head_gradients(table, bias, scale, hidden, active, positives, LOSSES[loss])
+        result = result._replace(table=result.of_table(table))
         return [to_dense(LABELS, part) if isinstance(part, jslide.RowGrad) else part for part in result]
 
     value, gradients = dense(loss, scale, hidden, table, bias, targets)

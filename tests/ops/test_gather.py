@@ -14,20 +14,18 @@ def test_rows_are_gathered_and_pads_are_zero(backend, count, width, unit):
     table, ids = rng.normal(size=(11, width)).astype(np.float32), rng.integers(0, 11, count, np.int32)
     expected = (table / np.linalg.norm(table, axis=1, keepdims=True) if unit else table)[ids]
     ids[0], expected[0] = PAD, 0
-    rows, _ = jax.jit(gather_rows, static_argnums=(2, 3))(table, ids, jnp.float32, unit)
+    rows = jax.jit(gather_rows, static_argnums=(2, 3))(table, ids, jnp.float32, unit)
     np.testing.assert_allclose(rows, expected, atol=1e-6)
 
 
-def test_the_gradient_through_unit_rows_is_autodiff_s(backend):
+def test_the_gradient_through_unit_rows_is_autodiff_s():
     table, upstream = np.random.default_rng(0).normal(size=(2, 19, 130)).astype(np.float32)
     expected = jax.grad(lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True) * upstream).sum())(table)
-    through = jax.jit(lambda t, g: through_unit(*gather_rows(t, jnp.arange(19), jnp.float32, True), g))
-    np.testing.assert_allclose(through(table, upstream), expected, atol=1e-6)
+    np.testing.assert_allclose(through_unit(table, upstream), expected, atol=1e-6)
 
 
 def test_lowers_for_cuda(lower_for_cuda):
     def both(table, ids):
-        rows, factors = gather_rows(table, ids, jnp.bfloat16, True)
-        return through_unit(rows, factors, rows), gather_rows(table, ids, jnp.bfloat16, False)
+        return [gather_rows(table, ids, jnp.bfloat16, unit) for unit in (True, False)]
 
-    assert lower_for_cuda(both, np.ones((50, 200), np.float32), np.zeros(30, np.int32)) == 3
+    assert lower_for_cuda(both, np.ones((50, 200), np.float32), np.zeros(30, np.int32)) == 2

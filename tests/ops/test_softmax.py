@@ -13,7 +13,9 @@ def outputs_and_gradients(function, hidden, labels, offsets, upstream):
 
 
 @pytest.mark.parametrize("bound", [None, 12.0])
-@pytest.mark.parametrize(("lengths", "slots", "width"), [([1], 3, 1), ([2, 0, 19, 1] * 33, 131, 67)])
+@pytest.mark.parametrize(
+    ("lengths", "slots", "width"), [([1], 3, 1), ([2, 0, 19, 1] * 33, 131, 67), ([257, 1], 300, 5)]
+)
 def test_it_equals_the_dense_softmax(backend, sparse_rows, lengths, slots, width, bound):
     rng = np.random.default_rng(0)
     positives, dense = sparse_rows(lengths, slots - 1)
@@ -55,4 +57,4 @@ def test_a_row_with_no_negatives_has_finite_gradients(backend, sparse_rows, boun
 def test_lowers_for_cuda(lower_for_cuda, sparse_rows):
     positives, _ = sparse_rows([3] * 200, 300)
     inputs = jnp.ones((200, 100)), jnp.ones((300, 100), jnp.bfloat16), jnp.zeros(300)
-    assert lower_for_cuda(lambda *x: shared_softmax(*x, positives, 12.0), *inputs) == 2
+    assert lower_for_cuda(lambda *x: shared_softmax(*x, positives, 12.0), *inputs) == 3

@@ -27,32 +27,14 @@ def whole_width(ref: Any) -> jax.Array:
 
 def gather_rows(
     table: jax.Array, ids: jax.Array, dtype: jnp.dtype, factor_of: Callable[[jax.Array], jax.Array] | None
-) -> tuple[jax.Array, jax.Array]:
+) -> jax.Array:
     count, width = ids.shape[0], table.shape[1]
     tile, warps = row_tile(width)
 
-    def kernel(table: Any, ids: Any, out: Any, factors: Any) -> None:
+    def kernel(table: Any, ids: Any, out: Any) -> None:
         places = tile_span(0, tile)[:, None]
         rows = load(table, load(ids, places, other=PAD), whole_width(table)).astype(jnp.float32)
-        factor = factor_of(rows) if factor_of else jnp.float32(1)
-        store(out, places, whole_width(out), value=rows * factor)
-        store(factors, places, whole_width(factors), value=factor)
+        store(out, places, whole_width(out), value=rows * factor_of(rows) if factor_of else rows)
 
-    out = (jax.ShapeDtypeStruct((count, width), dtype), jax.ShapeDtypeStruct((count, 1), jnp.float32))
+    out = jax.ShapeDtypeStruct((count, width), dtype)
     return launch(kernel, "gather_rows", (pl.cdiv(count, tile),), out, warps=warps)(table, ids)
-
-
-def map_rows(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """`function` of the same rows of each array, written over the last one. Tiles are padded with zeros."""
-    count, width = arrays[-1].shape
-    tile, warps = row_tile(width)
-
-    def kernel(*refs: Any) -> None:
-        *inputs, out = refs
-        places = tile_span(0, tile)[:, None]
-        result = function(*(load(ref, places, whole_width(ref)) for ref in inputs))
-        store(out, places, whole_width(out), value=result)
-
-    out = jax.ShapeDtypeStruct((count, width), arrays[-1].dtype)
-    grid, aliases = (pl.cdiv(count, tile),), {len(arrays) - 1: 0}
-    return launch(kernel, "map_rows", grid, out, warps=warps, aliases=aliases)(*arrays)
