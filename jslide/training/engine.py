@@ -36,11 +36,11 @@ class Engine:
         labels = _weighted(data.labels, config.label_weight_power, row_weights)
         self._feeder = Feeder(self.plan, features, labels, config.seed, resident)
         epoch = self._feeder.shuffle(np.arange(1), 0)
-        example = self._feeder.feed(epoch, range(1), 0, (0, 0))
+        example = self._feeder.timed(self._feeder.feed(epoch, range(1)), epoch, 0, (0, 0))
         self._seed = example.seed
         self.programs = compile_programs(self.plan, example, config.reshuffle_rows != config.rebuild_rows)
         self._pool = ThreadPoolExecutor(_FEEDS_AHEAD, thread_name_prefix="jslide-feed")
-        self._upcoming: tuple[np.ndarray, int, Future[Epoch]] | None = None
+        self._upcoming: tuple[np.ndarray, tuple[int, int], Future[tuple[Epoch, Feed | None]]] | None = None
         # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
         self._waits = self.plan.mesh is not None and jax.default_backend() == "cpu"
 
@@ -52,10 +52,22 @@ class Engine:
 
     def release(self) -> None:
         self.state = self.tables = None  # type: ignore[assignment]
+        self._upcoming = None
 
     def build_tables(self) -> None:
         self.tables = None  # so that two sets are never held at once
         self.tables = self.programs.build(self.state, self._seed)
+
+    def prepare_epoch(self, rows: np.ndarray, number: int, steps_done: int = 0) -> None:
+        """Shuffles and sends its first rows in the background, so that the devices need not wait for that."""
+
+        def prepare() -> tuple[Epoch, Feed | None]:
+            epoch = self._feeder.shuffle(rows, number)
+            steps = next(self._feeder.segments(epoch, steps_done), None)
+            return epoch, None if steps is None else self._feeder.feed(epoch, steps)
+
+        if not (self._upcoming and self._upcoming[0] is rows and self._upcoming[1] == (number, steps_done)):
+            self._upcoming = rows, (number, steps_done), self._pool.submit(prepare)
 
     def run_epoch(
         self,
@@ -69,27 +81,27 @@ class Engine:
 
         The learning rate goes in a line between `rates`. `rows_seen` in all epochs times the rebuilds.
         """
-        epoch = self._shuffled(rows, number)
+        self.prepare_epoch(rows, number, steps_done)
+        assert self._upcoming
+        (epoch, feed), self._upcoming = self._upcoming[2].result(), None
         first_step, sizes = int(self.state.step) - steps_done, np.diff(epoch.bounds).tolist()
         segments = list(self._feeder.segments(epoch, steps_done))
-        feeds: deque[Future[Feed]] = deque()
+        later: deque[Future[Feed]] = deque()
         for index, steps in enumerate(segments):
-            for later in segments[index + len(feeds) : index + _FEEDS_AHEAD]:
-                feeds.append(self._pool.submit(self._feeder.feed, epoch, later, first_step, rates))
-            feed = feeds.popleft().result()
-            if not feeds:
-                self._upcoming = rows, number + 1, self._pool.submit(self._feeder.shuffle, rows, number + 1)
+            for ahead in segments[index + 1 + len(later) : index + _FEEDS_AHEAD]:
+                later.append(self._pool.submit(self._feeder.feed, epoch, ahead))
+            assert feed
+            feed = self._feeder.timed(feed, epoch, first_step + steps.start, rates)
             for step in steps:
                 self.state = self.programs.step(self.state, self.tables, feed)
                 self._rebuild_if_due(rows_seen, rows_seen := rows_seen + sizes[step])
+                # Not sooner: its thread competes with this one, so the devices should have work queued.
+                if not later and step == steps[len(steps) // 2]:
+                    self.prepare_epoch(rows, number + 1)
                 if self._waits:
                     jax.block_until_ready((self.state, self.tables))
                 yield sizes[step]
-
-    def _shuffled(self, rows: np.ndarray, number: int) -> Epoch:
-        if self._upcoming and self._upcoming[0] is rows and self._upcoming[1] == number:
-            return self._upcoming[2].result()
-        return self._feeder.shuffle(rows, number)
+            feed = later.popleft().result() if later else None
 
     def _rebuild_if_due(self, before: int, after: int) -> None:
         rebuild, reshuffle = self._config.rebuild_rows, self._config.reshuffle_rows

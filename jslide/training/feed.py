@@ -23,10 +23,10 @@ class Feed(NamedTuple):
     features: RowQueue
     labels: RowQueue
     bounds: Any  # int32: step `first_step + i` takes the queued rows from bounds[i] up to bounds[i + 1]
-    first_step: Any
     first_row: Any  # of the epoch
-    rate: Any  # [2] float32: the learning rate as the epoch starts, and its change a row
     seed: Any  # uint32
+    first_step: Any = None
+    rate: Any = None  # [2] float32: the learning rate as the epoch starts, and its change a row
 
 
 class Epoch(NamedTuple):
@@ -68,8 +68,8 @@ class Feeder:
         """The epoch's steps after the first `done`, as runs that fit one feed each."""
         return (range(s, min(s + self._steps, epoch.steps)) for s in range(done, epoch.steps, self._steps))
 
-    def feed(self, epoch: Epoch, steps: range, first_step: int, rates: tuple[float, float]) -> Feed:
-        """`first_step` is the count of steps before this epoch, and `rates` are those at its two ends."""
+    def feed(self, epoch: Epoch, steps: range) -> Feed:
+        """All but the step count and the rates, which may not be known yet: `timed` adds them."""
         bounds = epoch.bounds[steps.start : steps.stop + 1]
         start, stop = int(bounds[0]), int(bounds[-1])
         rows, queues = epoch.order[start:stop], []
@@ -82,14 +82,14 @@ class Feeder:
                 entries, starts = self._entries[side], matrix.indptr[rows]
             places = _padded(starts, self._queued), _padded(totals, self._queued + 1)
             queues.append(RowQueue(*entries, *replicate(self._plan, places)))
-        rest = (
-            _padded(bounds - start, self._steps + 1),
-            np.int32(first_step + steps.start),
-            np.int32(start),
-            np.array([rates[0], (rates[1] - rates[0]) / len(epoch.order)], np.float32),
-            np.uint32(self._seed),
-        )
+        rest = _padded(bounds - start, self._steps + 1), np.int32(start), np.uint32(self._seed)
         return Feed(*queues, *replicate(self._plan, rest))
+
+    def timed(self, feed: Feed, epoch: Epoch, first_step: int, rates: tuple[float, float]) -> Feed:
+        """`first_step` is the count of steps before `feed`, and `rates` are those at the epoch's two ends."""
+        rate = np.array([rates[0], (rates[1] - rates[0]) / len(epoch.order)], np.float32)
+        step, rate = replicate(self._plan, (np.int32(first_step), rate))
+        return feed._replace(first_step=step, rate=rate)
 
 
 def _entries(matrix: csr_matrix, size: int) -> tuple[np.ndarray, np.ndarray]:

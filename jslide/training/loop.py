@@ -97,6 +97,7 @@ class _Run:
             self.progress, self.best = self.checkpoints.restore()
             epoch, steps = self.progress.epoch + 1, self.progress.steps
             logger.info(f"Resuming in epoch {epoch}, after {steps:,} of its steps.")
+        self.engine.prepare_epoch(self._epoch_rows(), self.progress.epoch, self.progress.steps)
         # Once, here, so that compiling them is not counted as evaluation.
         self._check_weights()
         self._evaluate(self.watched)
@@ -167,9 +168,11 @@ class _Run:
             self.engine.state = inherit(self.engine.state, self.job.earlier.weights)
         self.engine.build_tables()
 
+    def _epoch_rows(self) -> np.ndarray:
+        return self.all_rows if self.progress.refitting else self.rows
+
     def _epochs(self) -> None:
-        progress, is_due = self.progress, self.pauses.is_due
-        rows = self.all_rows if progress.refitting else self.rows
+        progress, is_due, rows = self.progress, self.pauses.is_due, self._epoch_rows()
         while progress.epoch < progress.last_epoch:
             with self._clock("train"):
                 first_step = int(self.engine.state.step) - progress.steps

@@ -66,6 +66,17 @@ def test_streamed_data_trains_as_resident_data_does(make_job, data, monkeypatch)
     chex.assert_trees_all_close(weights_now(resident), weights_now(streamed), atol=1e-4)
 
 
+@pytest.mark.parametrize("guess", [(0, 0), (1, 0), (0, 2)])
+def test_an_epoch_trains_alike_whatever_was_prepared(make_job, data, guess):
+    rows = np.arange(data.labels.shape[0])
+    plain, prepared, other_rows = (started(make_job()) for _ in range(3))
+    prepared.prepare_epoch(rows, *guess)
+    other_rows.prepare_epoch(rows[:50], *guess)
+    for engine in (plain, prepared, other_rows):
+        assert sum(run(engine, rows)) == len(rows)
+    chex.assert_trees_all_close(*map(weights_now, (plain, prepared, other_rows)), atol=1e-4)
+
+
 def test_every_feature_of_a_very_long_row_is_trained(make_job, data):
     long_row = np.zeros((data.labels.shape[0], 3000), np.float32)
     long_row[7] = 1
@@ -108,7 +119,8 @@ def test_the_whole_step_and_the_rebuild_lower_for_cuda(make_job, lower_for_cuda,
     job = make_job(**settings)
     plan = make_plan(resolve(job.config, job.data), job.data)
     feeder = feed.Feeder(plan, job.data.features, job.data.labels, 0, True)
-    fed = feeder.feed(feeder.shuffle(np.arange(5), 0), range(1), 0, RATES)
+    epoch = feeder.shuffle(np.arange(5), 0)
+    fed = feeder.timed(feeder.feed(epoch, range(1)), epoch, 0, RATES)
     state = jax.eval_shape(programs.jitted(plan).start, fed.seed, np.zeros(2, np.float32))
 
     def both(state, fed):
