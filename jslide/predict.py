@@ -41,14 +41,13 @@ def main(argv: list[str] | None = None) -> None:
 
     done, step = 0, max(_MOST_PREDICTIONS // min(arguments.top_k, schema.labels), 1)
     for block in itertools.chain(first, blocks):
-        for start in range(0, len(block.blank), step):
+        for start in range(0, block.features.shape[0], step):
             rows = slice(start, start + step)
-            features, blank = block.features[rows], block.blank[rows]
-            exclude = None if exclusions is None else _rows_from(exclusions, done, len(blank))
+            features = block.features[rows]
+            exclude = None if exclusions is None else _rows_from(exclusions, done, features.shape[0])
             ids, scores = model.predict(features, arguments.top_k, exclude=exclude, search=arguments.search)
-            ids[blank] = -1
             writer.write(ids, scores, None if block.ids is None else block.ids[rows])
-            done += len(blank)
+            done += features.shape[0]
     if exclusions is not None and exclusions.shape[0] > done:
         raise DataError(
             f"it names row {exclusions.shape[0] - 1}, but the data has only {counted(done, 'row')}, "

@@ -43,7 +43,6 @@ class Block:
 
     features: csr_matrix  # [rows, schema.features]
     ids: list[str] | None  # the id column
-    blank: np.ndarray  # [rows] bool: text with no known word, which gets no labels
 
 
 def check_readable(source: Source) -> None:
@@ -175,7 +174,7 @@ def _id_blocks(
         if features.nnz < part.nnz and not warned:
             alignment.warn_unseen_features(schema, name)
             warned = True
-        yield Block(features, None, np.zeros(features.shape[0], bool))
+        yield Block(features, None)
 
 
 def _text_blocks(file: TextFile, format: str, schema: Schema, options: Reading) -> Iterator[Block]:
@@ -189,4 +188,4 @@ def _text_blocks(file: TextFile, format: str, schema: Schema, options: Reading) 
         if not number:
             _note_other_text(reader.columns, options, file.name)
         features = schema.featurizer.transform(records.texts)
-        yield Block(features, records.ids if reader.columns.id else None, np.diff(features.indptr) == 0)
+        yield Block(features, records.ids if reader.columns.id else None)

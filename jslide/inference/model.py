@@ -153,7 +153,7 @@ class Model:
 
     def encode(self, X: Any) -> np.ndarray:
         """[rows, width] float32, whose products with `label_vectors` are the logits, with no bonus."""
-        (features, _), architecture = self._rows(X), self.architecture
+        features, architecture = self._features(X), self.architecture
         width = architecture.hidden[-1]
         result = np.ones((features.shape[0], width + architecture.output_bias), np.float32)
         with self._turn():
@@ -211,7 +211,12 @@ class Model:
             )
 
     def _rows(self, X: Any) -> tuple[sparse.csr_matrix, np.ndarray]:
-        """The features, and the rows that are text with no known word."""
+        """The features, and the rows that are text with no known word, be it given as strings or counts."""
+        features = self._features(X)
+        is_blank = (np.diff(features.indptr) == 0) & (self.schema.featurizer is not None)
+        return features, np.flatnonzero(is_blank)
+
+    def _features(self, X: Any) -> sparse.csr_matrix:
         width, featurizer = self.architecture.features, self.schema.featurizer
         if isinstance(X, Iterator):
             X = list(X)
@@ -220,14 +225,13 @@ class Model:
                 raise DataError(
                     "the model was trained on numbered features, so it takes a matrix and not text."
                 )
-            features = featurizer.transform(X if isinstance(X, str) else list(X))
-            return features, np.flatnonzero(np.diff(features.indptr) == 0)
+            return featurizer.transform(X if isinstance(X, str) else list(X))
         given = as_features(np.zeros((0, width)) if isinstance(X, list | tuple) and not X else X)
         features = with_width(given, width)
         if features.nnz < given.nnz and not self._warned_of_width:
             self._warned_of_width = True
             logger.warning(f"Features with ids from {width} up were not in training, and are ignored.")
-        return features, np.empty(0, np.intp)
+        return features
 
     def _rank(
         self, features: sparse.csr_matrix, k: int, exclude: sparse.csr_matrix | None, search: str

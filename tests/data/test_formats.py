@@ -55,8 +55,8 @@ def test_every_spelling_gives_the_same_rows(name, write, as_text, any_block_size
 def test_every_spelling_streams_the_same_features(name, write):
     path = write(SPELLINGS[name], name)
     data, schema = read_training(path, ReadOptions())
-    streamed = sparse.vstack([block.features[~block.blank] for block in stream_rows(path, schema)])
-    np.testing.assert_array_equal(streamed.toarray(), data.features.toarray())
+    streamed = sparse.vstack([block.features for block in stream_rows(path, schema)], "csr")
+    np.testing.assert_array_equal(streamed[streamed.getnnz(axis=1) > 0].toarray(), data.features.toarray())
 
 
 def test_columns_separator_and_delimiter_are_settable(write, as_text):

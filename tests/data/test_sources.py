@@ -86,7 +86,6 @@ def test_growth_by_ids_never_shrinks(write):
 def test_each_record_streams_one_row(name, content, write, text_schema):
     blocks = list(stream_rows(write(content, name), text_schema))
     assert [row.indices.tolist() for block in blocks for row in block.features] == [[3], [], [], [2]]
-    assert np.concatenate([block.blank for block in blocks]).tolist() == [False, True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,12 @@ import pytest
 from scipy import sparse
 from scipy.special import softmax
 
+from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.data.tfidf import Featurizer
 from jslide.errors import ConfigError, DataError
 from jslide.inference import programs
+from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, load
 from jslide.nn.architecture import Architecture
 
@@ -89,6 +91,10 @@ def test_text_and_names(make_model, dense_logits, assert_best):
     ids, scores = model.predict(iter(texts))
     for blank in (ids == -1, scores == -np.inf, model.probabilities(texts, [[0, 1]] * 3) == 0):
         assert blank.all(axis=1).tolist() == [True, False, True]
+    every_label = sparse.csr_matrix(np.ones((3, 301), np.float32))
+    assert evaluate(model, Dataset(featurizer.transform(texts), every_label))["p@1"] == pytest.approx(
+        100 / 3, 1e-4
+    )
 
 
 @pytest.mark.parametrize(
