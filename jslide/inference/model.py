@@ -7,8 +7,7 @@ import logging
 import numbers
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +16,13 @@ from scipy import sparse
 
 from jslide.config import check_value
 from jslide.data.arrays import as_features
-from jslide.data.matrices import rows_between, with_width
+from jslide.data.matrices import with_width
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError, ModelError
 from jslide.inference import placement, programs, storage
-from jslide.inference.batching import Batch, batches, bucket
+from jslide.inference.batching import Batch, bucket
 from jslide.inference.neighbours import Voters, with_neighbours
+from jslide.inference.pipeline import Then, run_batches
 from jslide.inference.requests import as_exclusions, as_label_ids, check_k, check_search
 from jslide.inference.shortlists import Shortlister, choose_shortlister
 from jslide.nn.architecture import ROW_WEIGHTS, Architecture
@@ -34,9 +34,6 @@ from jslide.ops.sparse import PAD
 
 logger = logging.getLogger("jslide")
 
-_CPU_BATCHES, _CARD_BATCHES = (1, 16, 64, 256), (16, 128, 1024)
-_MOST_RESULTS = 1 << 22  # rows times columns of one batch
-_IN_FLIGHT = 4  # batches queued on the device while the host prepares the next
 _HOST_CHUNK = 1 << 20
 # Programs with collectives deadlock if two threads start them in different orders on different devices.
 _mesh_lock = threading.RLock()
@@ -267,33 +264,10 @@ class Model:
         return ids, scores
 
     def _run(
-        self,
-        features: sparse.csr_matrix,
-        then: Callable[[jax.Array, Batch, programs.Votes | None], Any],
-        columns: int,
-        voters: Voters | None,
+        self, features: sparse.csr_matrix, then: Then, columns: int, voters: Voters | None
     ) -> Iterator[tuple[slice, Any]]:
-        """Encodes each batch and applies `then`. Gives the batch's rows, and their results on the host."""
-        sizes = _CPU_BATCHES if jax.default_backend() == "cpu" else _CARD_BATCHES
-        fitting = [size for size in sizes if size * columns <= _MOST_RESULTS] or [1]
         encoder = self._prepared().encoder
-        pending: deque[tuple[Batch, Any]] = deque()
-
-        def collect() -> tuple[slice, Any]:
-            batch, results = pending.popleft()
-            real = jax.tree.map(lambda result: np.asarray(result)[: batch.stop - batch.start], results)
-            return slice(batch.start, batch.stop), real
-
-        # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
-        depth = 0 if self._mesh is not None and jax.default_backend() == "cpu" else _IN_FLIGHT
-        stream = batches(features, fitting, self.architecture.value_power, self.architecture.normalize)
-        for batch, votes in _with_votes(stream, features, voters):
-            results = then(programs.encode(self._mesh, self.architecture, encoder, batch.rows), batch, votes)
-            pending.append((batch, jax.copy_to_host_async(results)))
-            if len(pending) > depth:
-                yield collect()
-        while pending:
-            yield collect()
+        return run_batches(self._mesh, self.architecture, encoder, features, then, columns, voters)
 
     def _turn(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._mesh is None else _mesh_lock
@@ -338,27 +312,6 @@ def from_saved(saved: storage.Saved, devices: int = 1, neighbours: int | None = 
         return Model(*saved)
     except (ValueError, LookupError, TypeError) as error:
         raise ModelError(f"the saved model is damaged ({error}). Train it anew.") from None
-
-
-def _with_votes(
-    stream: Iterator[Batch], features: sparse.csr_matrix, voters: Voters | None
-) -> Iterator[tuple[Batch, programs.Votes | None]]:
-    if voters is None:
-        yield from ((batch, None) for batch in stream)
-        return
-    blocks, width = voters.bonuses(features), voters.rule.labels
-    block, used = rows_between(features, 0, 0), 0
-    for batch in stream:
-        shape = batch.rows.row_count, width
-        ids, bonuses, done = np.full(shape, PAD, np.int32), np.zeros(shape, np.float32), 0
-        while missing := batch.stop - batch.start - done:
-            if used == block.shape[0]:
-                block, used = next(blocks), 0
-            part = rows_between(block, used, min(used + missing, block.shape[0]))
-            rows, filled = slice(done, done + part.shape[0]), np.arange(width) < np.diff(part.indptr)[:, None]
-            ids[rows][filled], bonuses[rows][filled] = part.indices, part.data
-            used, done = used + part.shape[0], rows.stop
-        yield batch, programs.Votes(ids, bonuses)  # type: ignore[arg-type]
 
 
 def _columns(wanted: int) -> int:
