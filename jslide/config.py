@@ -114,6 +114,15 @@ class Config(ReadOptions):
             check_key(key)
         return cls(**settings)
 
+    def check_sizes(self, features: int, labels: int) -> None:
+        """Those of the training data."""
+        for key, given, found in (("features", self.features, features), ("labels", self.labels, labels)):
+            if given not in (None, found):
+                raise ConfigError(
+                    f"the config gives {given} {key}, but {self.train or 'the training data'} has {found}. "
+                    f"Check that they belong together, or set {key}={found}."
+                )
+
     def settings(self) -> dict[str, Any]:
         """As JSON holds them. `from_settings` takes them back."""
         return json.loads(json.dumps(dataclasses.asdict(self)))

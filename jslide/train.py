@@ -17,7 +17,6 @@ from typing import Any
 from jslide.command import prepare_jax, run_command, warn_if_gpu_unused
 from jslide.config import Config
 from jslide.data.options import INHERITED_KEYS, ReadOptions, read_settings
-from jslide.data.schema import Schema
 from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
 from jslide.inference.storage import Saved, has_model, read_model
@@ -66,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
     starting.start()
     options = _reading(earlier, config, given) if earlier else config
     data, schema = read_training(config.train, options, earlier.schema if earlier else None)
-    _check_sizes(config, schema)
+    config.check_sizes(schema.features, schema.labels)
     test, valid = (read_labelled(path, schema) if path else None for path in (config.test, config.valid))
     exclude = read_exclusions(config.filter, schema, test.labels.shape[0]) if config.filter and test else None
     read = time.perf_counter()
@@ -121,18 +120,6 @@ def _check(config: Config, arguments: argparse.Namespace) -> None:
     folder.check_folder(
         Path(config.out or "runs/new"), arguments.overwrite or not config.out, arguments.resume
     )
-
-
-def _check_sizes(config: Config, schema: Schema) -> None:
-    for key, given, found in (
-        ("features", config.features, schema.features),
-        ("labels", config.labels, schema.labels),
-    ):
-        if given not in (None, found):
-            raise ConfigError(
-                f"the config gives {given} {key}, but {config.train} has {found}. "
-                f"Check that they belong together, or use --set {key}={found}."
-            )
 
 
 def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Config:

@@ -56,7 +56,7 @@ class PerRowSampler:
         least = min(self.min_active, self.labels, self.capacity)
         codes = query_codes(self.family, tables, jax.lax.stop_gradient(hidden))
         stored = tables.slots[jnp.arange(self.family.tables)[None, :], codes].reshape(rows, -1)
-        drawn = _distinct_draws(noise.branch(key, 0), rows, least, self.labels)
+        drawn = noise.distinct(noise.branch(key, 0), (rows, least), self.labels)
         candidates, found, spare = _merge(stored, drawn, self.threshold)
 
         true_ids = jnp.where(row_mask[positives.rows], positives.ids, PAD)
@@ -82,14 +82,6 @@ class PerRowSampler:
         return build_tables(
             self.family, functions, noise.branch(key, 1), real, self.bucket_capacity, centred=False
         )
-
-
-def _distinct_draws(key: jax.Array, rows: int, count: int, labels: int) -> jax.Array:
-    """[rows, count]: a label from each of `count` equal arcs of the circle of ids, turned at random."""
-    edges = np.arange(count + 1, dtype=np.int64) * labels // max(count, 1)
-    starts, lengths = edges[None, :-1].astype(np.uint32), np.diff(edges)[None].astype(np.uint32)
-    turn = noise.below(noise.branch(key, 0), (rows, 1), labels).astype(jnp.uint32)
-    return ((turn + starts + noise.bits(key, (rows, count)) % lengths) % np.uint32(labels)).astype(jnp.int32)
 
 
 def _merge(stored: jax.Array, drawn: jax.Array, threshold: int) -> tuple[jax.Array, jax.Array, jax.Array]:

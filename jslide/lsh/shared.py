@@ -85,7 +85,7 @@ class SharedSampler:
                 log_miss += jnp.sum(visits * each, axis=1)
             return jnp.log(-jnp.expm1(log_miss))
 
-        drawn = jnp.concatenate([read, _uniform(noise.branch(key, 1), draws, self.labels)])
+        drawn = jnp.concatenate([read, noise.distinct(noise.branch(key, 1), (draws,), self.labels)])
         return active_set(positives, drawn, log_chance, self.labels)
 
     def _family(self) -> HashFamily | None:
@@ -129,14 +129,3 @@ def _cells(tables: Tables, codes: jax.Array) -> jax.Array:
     """[n, tables] codes as numbers among all tables' buckets. XLA fuses a gather by one index better."""
     count, buckets = tables.fill.shape
     return jnp.where(codes == PAD, PAD, codes + buckets * jnp.arange(count, dtype=jnp.int32)[None, :])
-
-
-def _uniform(key: jax.Array, count: int, labels: int) -> jax.Array:
-    """Distinct labels, each with the chance count / labels: one from each stretch of a random cycle."""
-    size, longer = divmod(labels, count)
-    stretch = jnp.arange(count, dtype=jnp.int32)
-    within = noise.below(noise.branch(key, 0), (count,), jnp.where(stretch < longer, size + 1, size))
-    turned = (
-        stretch * size + jnp.minimum(stretch, longer) + within - noise.below(noise.branch(key, 1), (), labels)
-    )
-    return jnp.where(turned < 0, turned + labels, turned)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jslide.lsh.family import HashFamily
 from jslide.ops.buckets import fill_buckets
+from jslide.ops.label_vectors import directions
 
 _CENTRE_ROWS = 4096  # enough to place the mean, without another pass over the table
 
@@ -50,6 +51,4 @@ def query_codes(family: HashFamily, tables: Tables, hidden: jax.Array) -> jax.Ar
 
 
 def _mean_direction(vectors: jax.Array) -> jax.Array:
-    vectors = vectors.astype(jnp.float32).reshape(-1, vectors.shape[-1])
-    lengths = jnp.linalg.norm(vectors, axis=1, keepdims=True)
-    return (vectors / jnp.maximum(lengths, 1e-12)).mean(axis=0)
+    return directions(vectors.reshape(-1, vectors.shape[-1])).mean(axis=0)

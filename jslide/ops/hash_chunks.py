@@ -7,6 +7,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jslide.ops.label_vectors import directions
+
 _CHUNK_VALUES = 1 << 24  # 64 MB of float32, which keeps a GPU busy
 
 
@@ -27,8 +29,7 @@ def hash_in_chunks(
     def hash_chunk(rows: jax.Array) -> jax.Array:
         rows = rows.astype(jnp.float32)
         if centre is not None:
-            lengths = jnp.maximum(jnp.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-            rows = rows / lengths - centre.astype(jnp.float32)[None]
+            rows = directions(rows) - centre.astype(jnp.float32)[None]
         return hash_rows(rows)
 
     if count <= size:

@@ -41,6 +41,18 @@ def below(key: jax.Array, shape: tuple[int, ...], limit: jax.Array | int) -> jax
     return (bits(key, shape) % jnp.asarray(limit).astype(jnp.uint32)).astype(jnp.int32)
 
 
+def distinct(key: jax.Array, shape: tuple[int, ...], limit: int) -> jax.Array:
+    """int32 below `limit`, all equally likely, and distinct along the last axis.
+
+    The numbers form a circle, which is turned at random and cut into arcs. Each arc gives one.
+    """
+    size, longer = divmod(limit, max(shape[-1], 1))
+    arc = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+    within = below(branch(key, 0), shape, jnp.where(arc < longer, size + 1, size))
+    turned = arc * size + jnp.minimum(arc, longer) + within - below(branch(key, 1), (*shape[:-1], 1), limit)
+    return jnp.where(turned < 0, turned + limit, turned)
+
+
 def cell_bits(seed: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
     """Bits for places in a table. They depend on nothing else, such as how the table is split or tiled."""
     return mix(mix(rows.astype(jnp.uint32) * _GOLDEN + seed) + columns.astype(jnp.uint32) * _GOLDEN)

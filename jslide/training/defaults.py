@@ -11,7 +11,6 @@ import numpy as np
 from jslide.config import Config
 from jslide.data.batches import batch_capacity
 from jslide.data.dataset import FEW_LABELS, SMALL_ROWS, Dataset, is_small
-from jslide.errors import ConfigError
 from jslide.inference.neighbours import default_neighbours
 
 _LEAST_STEPS = 200  # so that tiny data is learned too
@@ -41,11 +40,7 @@ class _Choices:
 def resolve(config: Config, data: Dataset) -> Config:
     """`config` with no setting of the model or its training left as None."""
     run = _Choices(config, data)
-    for key in ("features", "labels"):
-        if (given := getattr(config, key)) not in (None, found := getattr(run, key)):
-            raise ConfigError(
-                f"the config gives {given} {key}, but the training data has {found}. Mend whichever is wrong."
-            )
+    config.check_sizes(run.features, run.labels)
     run.default("neighbours", default_neighbours(data.features))
     for choose in (_network, _schedule, _sampler, _optimizer):
         choose(run)

@@ -6,13 +6,13 @@ The rows that it kept are trained on again. If it kept none, the new weights are
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 from scipy import sparse
 
@@ -21,6 +21,7 @@ from jslide.data.dataset import Dataset
 from jslide.data.matrices import with_width
 from jslide.inference.neighbours import kept_rows
 from jslide.inference.storage import Saved
+from jslide.training.state import with_old_rows
 from jslide.training.validation import Weights
 from jslide.wording import counted
 
@@ -77,19 +78,18 @@ def averaged(weights: Weights, earlier: Saved, share: float, counts: np.ndarray)
         f"The earlier model kept no rows to rehearse, so its weights are averaged in, at {share:.0%}."
     )
     known = earlier.label_counts
-    result: Weights = {}
     label_shares = (np.where(counts[: len(known)] > 0, share, 1) * (known > 0)).astype(np.float32)
-    for name in list(weights):
-        new, parts = weights.pop(name), []
-        for shard in new.addressable_shards:
-            part, old = np.array(shard.data, np.float32), np.asarray(earlier.weights[name])[shard.index]
-            shares = np.full(len(old), share, np.float32)
-            if name in ("label_table", "label_bias"):
-                shares = label_shares[shard.index[0]]
-            part[: len(old)] += shares.reshape(-1, *[1] * (old.ndim - 1)) * (old - part[: len(old)])
-            parts.append(jax.device_put(part.astype(new.dtype, copy=False), shard.device))
-        result[name] = jax.make_array_from_single_device_arrays(new.shape, new.sharding, parts)
-    return result
+
+    def blend(name: str, part: np.ndarray, old: np.ndarray, rows: slice) -> None:
+        by_label = name in ("label_table", "label_bias")
+        shares = label_shares[rows] if by_label else np.full(len(old), share, np.float32)
+        new = part.astype(np.float32, copy=False)
+        part[:] = new + shares.reshape(-1, *[1] * (old.ndim - 1)) * (old - new)
+
+    return {
+        name: with_old_rows(weights.pop(name), earlier.weights[name], functools.partial(blend, name))
+        for name in list(weights)
+    }
 
 
 def _joined(config: Config, data: Dataset, weights: np.ndarray | None, kept: Dataset) -> Lessons:

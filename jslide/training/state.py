@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -76,15 +76,22 @@ def initial_state(plan: Plan, seed: jax.Array, scales: jax.Array) -> TrainState:
 def inherit(state: TrainState, old: Mapping[str, Any]) -> TrainState:
     """`state` with the first rows of each weight replaced by those of an earlier model."""
 
-    def grown(new: jax.Array, known: np.ndarray) -> jax.Array:
-        parts = []
-        for shard in new.addressable_shards:
-            part, own = np.array(shard.data), known[shard.index]
-            part[: len(own)] = own
-            parts.append(jax.device_put(part, shard.device))
-        return jax.make_array_from_single_device_arrays(new.shape, new.sharding, parts)
+    def write(part: np.ndarray, known: np.ndarray, _: slice) -> None:
+        part[:] = known
 
-    return state._replace(weights={n: grown(new, np.asarray(old[n])) for n, new in state.weights.items()})
+    return state._replace(weights={n: with_old_rows(new, old[n], write) for n, new in state.weights.items()})
+
+
+def with_old_rows(
+    new: jax.Array, old: Any, write: Callable[[np.ndarray, np.ndarray, slice], None]
+) -> jax.Array:
+    """A copy of `new`. Each shard's rows that `old` has too go through `write(them, old's, their place)`."""
+    parts = []
+    for shard in new.addressable_shards:
+        part, known = np.array(shard.data), np.asarray(old)[shard.index]
+        write(part[: len(known)], known, shard.index[0])
+        parts.append(jax.device_put(part, shard.device))
+    return jax.make_array_from_single_device_arrays(new.shape, new.sharding, parts)
 
 
 def stream(seed: jax.Array, use: str) -> jax.Array:
