@@ -88,10 +88,11 @@ def _sampler(run: _Choices) -> None:
 
 
 def _optimizer(run: _Choices) -> None:
-    # Momentum spreads a gradient over the next ten touches of its row, which a rare label waits long for.
+    # Momentum spreads a gradient over the next few touches of its row, which a rare label waits long for.
     # So does a rare feature, which matters in small data, and where few rows have each label.
     is_rare = run.config.sampler == "shared" and run.labels > 16 * run.chosen["active_labels"]
-    b1 = run.default("b1", 0.0 if is_rare or run.is_small or run.has_scarce_labels else 0.9)
+    usual = 0.9 if run.config.sampler == "per_row" else 0.8  # per_row touches every row at every step
+    b1 = run.default("b1", 0.0 if is_rare or run.is_small or run.has_scarce_labels else usual)
     # The second moment starts at zero, so a rare row's first step is (1 - b1) / sqrt(1 - b2) times the rate.
     run.default("b2", 0.99 if b1 else 0.9)
     run.default("eps", 1e-6 if is_rare else 5e-5)

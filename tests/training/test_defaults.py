@@ -50,17 +50,17 @@ def test_giving_the_epochs_turns_the_split_off():
 
 
 def test_labels_that_are_seldom_touched_get_no_momentum():
-    assert [resolve(Config(), shaped(30_000, 100, labels)).b1 for labels in (300_000, 700_000)] == [0.9, 0.0]
+    assert [resolve(Config(), shaped(30_000, 100, labels)).b1 for labels in (300_000, 700_000)] == [0.8, 0.0]
 
 
 def test_small_data_gets_the_decoupled_loss_and_no_momentum():
     shapes = (5000, 100, 1000), (5000, 100, 9000), (30_000, 100, 1000)
     configs = [resolve(Config(), shaped(*shape)) for shape in shapes]
-    assert [(c.loss, c.b1) for c in configs] == [("decoupled", 0.0), ("softmax", 0.9), ("softmax", 0.9)]
+    assert [(c.loss, c.b1) for c in configs] == [("decoupled", 0.0), ("softmax", 0.8), ("softmax", 0.8)]
 
 
 def test_one_scarce_label_a_row_gets_no_momentum():
-    assert [resolve(Config(), shaped(30_000, 100, labels, 1)).b1 for labels in (20_000, 1000)] == [0.0, 0.9]
+    assert [resolve(Config(), shaped(30_000, 100, labels, 1)).b1 for labels in (20_000, 1000)] == [0.0, 0.8]
 
 
 def test_common_labels_in_small_data_get_a_sharper_and_slower_fit():
