@@ -2,58 +2,114 @@
 
     python experiments/time_to_accuracy.py data/wordnet
 
-The target is from the full softmax with the default epochs. Each sampler then trains for 1, 2, ... epochs,
-with the learning rate falling to zero over just those, until its mean over the seeds meets the target. The
-time at which a default run first passes it is given too. The vote is off, and compiling is not counted.
+Both samplers get the same settings, with the vote off, and every figure is a mean over the seeds. Each prints
+a time under three protocols, and compiling is never counted.
+
+- A default run is scored several times an epoch. Scoring would slow it, so the seconds are those of a second
+  run that only stops at the end of each epoch, with an epoch's steps taken as equally long.
+- That second run's own scores, which round the time up to whole epochs.
+- The shortest run that ends at the target, with the learning rate falling to zero over just its epochs.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from accuracy import SAMPLERS
 from folders import read_folder
 
 from jslide.command import prepare_jax
 from jslide.config import Config
+from jslide.inference.metrics import evaluate
+from jslide.inference.model import Model
 from jslide.settings import parse_assignments
+from jslide.training.defaults import resolve
+from jslide.training.engine import Engine
 from jslide.training.loop import Job, train
+
+COMPARED = ("full", "lsh")
+
+
+class Point(NamedTuple):
+    epochs: float
+    seconds: float
+    p_at_1: float
+
+
+def at_epoch_ends(jobs: list[Job]) -> list[Point]:
+    keys = ("epoch", "train_seconds", "test_p@1")
+    runs = [[[line[key] for key in keys] for line in train(job)[1].history] for job in jobs]
+    return [Point(*point) for point in np.mean(runs, axis=0).tolist()]
+
+
+def scores_within_epochs(job: Job, checks: int) -> Iterator[tuple[float, float]]:
+    """The epochs done and P@1, `checks` times in each epoch."""
+    config, data = resolve(job.config, job.data), job.data
+    assert config.epochs and config.learning_rate and job.test
+    engine, rows, seen = Engine(config, data), np.arange(data.labels.shape[0], dtype=np.int32), 0
+    counts = np.bincount(data.labels.indices, minlength=data.labels.shape[1])
+    rates = config.learning_rate * np.linspace(1, config.schedule == "constant", config.epochs + 1)
+    engine.start()
+    engine.build_tables()
+    for epoch in range(config.epochs):
+        for size in engine.run_epoch(rows, epoch, (rates[epoch], rates[epoch + 1]), rows_seen=seen):
+            seen += size
+            if seen * checks // len(rows) > (seen - size) * checks // len(rows):
+                model = Model(
+                    engine.plan.architecture, engine.state.weights, job.schema, counts, len(rows), {}
+                )
+                yield seen / len(rows), evaluate(model, job.test, ks=[1])["p@1"]
+
+
+def timed(scores: list[list[tuple[float, float]]], ends: list[Point]) -> list[Point]:
+    clock = [0.0, *(end.seconds for end in ends)]
+    means = np.mean(scores, axis=0).tolist()
+    return [Point(done, float(np.interp(done, range(len(clock)), clock)), p) for done, p in means]
+
+
+def report(protocol: str, target: float, curves: dict[str, Iterable[Point]]) -> None:
+    line: dict[str, Any] = {"protocol": protocol, "device": jax.devices()[0].device_kind}
+    line["target"] = round(target, 2)
+    first = {name: next((p for p in curve if p.p_at_1 >= target), None) for name, curve in curves.items()}
+    if first["full"] and first["lsh"]:
+        line["sooner"] = round(first["full"].seconds / first["lsh"].seconds, 2)
+    for name, point in first.items():
+        line[name] = point and {key: round(value, 3) for key, value in point._asdict().items()}
+    print(json.dumps(line), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--checks", type=int, default=8, help="of the accuracy, in each epoch")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     prepare_jax()
     data, schema, test = read_folder(arguments.folder)
     common = {"neighbours": 0, "valid_rows": 0, "test_each_epoch": True} | parse_assignments(arguments.set)
 
-    def curve(sampler: str, **settings: Any) -> list[dict[str, float]]:
-        """The mean over the seeds, after each epoch."""
+    def jobs(sampler: str, **settings: Any) -> list[Job]:
         configs = (common | SAMPLERS[sampler] | settings | {"seed": seed} for seed in range(arguments.seeds))
-        runs = [train(Job(Config.from_settings(c), data, schema, test=test))[1].history for c in configs]
-        keys = ("epoch", "train_seconds", "test_p@1")
-        return [{k: round(mean(e[k] for e in epochs), 3) for k in keys} for epochs in zip(*runs, strict=True)]
+        return [Job(Config.from_settings(config), data, schema, test=test) for config in configs]
 
-    usual = {sampler: curve(sampler) for sampler in ("full", "lsh")}
-    target = max(point["test_p@1"] for point in usual["full"]) - 1
-    for protocol in ("passing, in a default run", "shortest run"):
-        reached = {}
-        for sampler, points in usual.items():
-            ends = (curve(sampler, epochs=n + 1)[-1] for n in range(len(points)))
-            tried = ends if protocol == "shortest run" else points
-            reached[sampler] = next((point for point in tried if point["test_p@1"] >= target), None)
-        line = {"protocol": protocol, "device": jax.devices()[0].device_kind, "target": round(target, 2)}
-        if reached["full"] and reached["lsh"]:
-            line["sooner"] = round(reached["full"]["train_seconds"] / reached["lsh"]["train_seconds"], 2)
-        print(json.dumps(line | reached), flush=True)
+    def short_runs(sampler: str) -> Iterator[Point]:
+        return (at_epoch_ends(jobs(sampler, epochs=n + 1))[-1] for n in range(len(ends[sampler])))
+
+    # The untimed runs go first, so that neither sampler is timed while the process warms up.
+    scores = {s: [list(scores_within_epochs(job, arguments.checks)) for job in jobs(s)] for s in COMPARED}
+    ends = {sampler: at_epoch_ends(jobs(sampler)) for sampler in COMPARED}
+    fine = {sampler: timed(scores[sampler], ends[sampler]) for sampler in COMPARED}
+    target = max(point.p_at_1 for point in ends["full"] + fine["full"]) - 1
+    report(f"a default run, scored {arguments.checks} times an epoch", target, dict(fine))
+    report("a default run, scored after each epoch", target, dict(ends))
+    report("the shortest run", target, {sampler: short_runs(sampler) for sampler in COMPARED})
 
 
 if __name__ == "__main__":
