@@ -12,8 +12,6 @@ from jslide.training.engine import Engine
 from jslide.training.plan import make_plan
 
 RATES = (0.03, 0.01)
-# A card fills buckets and adds up gradients in any order. A large eps keeps the rounding small.
-REPEATABLE = {"tables": 0, "eps": 1e-2}
 
 
 def started(job):
@@ -62,21 +60,21 @@ def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(ma
 
 def test_streamed_data_trains_as_resident_data_does(make_job, data, monkeypatch):
     monkeypatch.setattr(feed, "_SEGMENT_ENTRIES", 2000)  # several segments an epoch
-    resident, streamed = (started(make_job(data_on_device=choice, **REPEATABLE)) for choice in (True, False))
+    resident, streamed = (started(make_job(data_on_device=choice)) for choice in (True, False))
     for engine in (resident, streamed):
         run(engine, np.arange(data.labels.shape[0]), epochs=2)
-    chex.assert_trees_all_close(weights_now(resident), weights_now(streamed), atol=1e-3)
+    chex.assert_trees_all_close(weights_now(resident), weights_now(streamed), atol=1e-4)
 
 
 @pytest.mark.parametrize("guess", [(0, 0), (1, 0), (0, 2)])
 def test_an_epoch_trains_alike_whatever_was_prepared(make_job, data, guess):
     rows = np.arange(data.labels.shape[0])
-    plain, prepared, other_rows = (started(make_job(**REPEATABLE)) for _ in range(3))
+    plain, prepared, other_rows = (started(make_job()) for _ in range(3))
     prepared.prepare_epoch(rows, *guess)
     other_rows.prepare_epoch(rows[:50], *guess)
     for engine in (plain, prepared, other_rows):
         assert sum(run(engine, rows)) == len(rows)
-    chex.assert_trees_all_close(*map(weights_now, (plain, prepared, other_rows)), atol=1e-3)
+    chex.assert_trees_all_close(*map(weights_now, (plain, prepared, other_rows)), atol=1e-4)
 
 
 def test_every_feature_of_a_very_long_row_is_trained(make_job, data):
@@ -89,7 +87,7 @@ def test_every_feature_of_a_very_long_row_is_trained(make_job, data):
 
 
 def test_the_kernels_train_as_xla_does(make_job):
-    job = make_job(**REPEATABLE)
+    job = make_job(tables=0, eps=1e-2)  # the kernel fills a bucket in another order
     with use_backend("xla"):
         expected = started(job)
     with use_backend("pallas" if supports_pallas() else "interpret"):
