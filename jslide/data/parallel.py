@@ -22,9 +22,11 @@ def thread_count() -> int:
     return min(cores or 1, MAX_THREADS)
 
 
-def ordered_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def ordered_map(
+    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int = MAX_THREADS
+) -> Iterator[Result]:
     """Like `map`. Unlike `Executor.map` it reads only a little ahead, so memory stays bounded."""
-    threads = thread_count()
+    threads = min(thread_count(), most_threads)
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="jslide-read")
     source = iter(items)

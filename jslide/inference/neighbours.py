@@ -15,7 +15,7 @@ from scipy.sparse import csr_matrix
 
 from jslide.data.dataset import Dataset, is_small
 from jslide.data.matrices import make_csr, rows_between
-from jslide.data.parallel import ordered_map
+from jslide.data.parallel import MAX_THREADS, ordered_map
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError
 from jslide.inference.cues import build_cues, strongest_cues
@@ -34,6 +34,7 @@ _IDF_POWER = 0.6
 _SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
 _HOST_ROWS = 16_384  # fewer do not repay compiling the search for an accelerator
+_DEVICE_THREADS = 8  # what a device leaves them is short NumPy calls, in which more only queue for the GIL
 _BLOCK_VALUES = 1 << 22  # the most that a block's scratch arrays should hold
 
 
@@ -148,7 +149,8 @@ class Voters:
                 return self._tally(queries, device.nearest_rows(queries))
             return self._tally(queries, nearest_rows(self._index, self._rows.features, queries, *self._sizes))
 
-        return (map if rows <= block else ordered_map)(count, range(0, rows, block))
+        starts, threads = range(0, rows, block), _DEVICE_THREADS if device else MAX_THREADS
+        return map(count, starts) if rows <= block else ordered_map(count, starts, threads)
 
     def _device_for(self, rows: int) -> DeviceIndex | None:
         if rows < _BLOCK_ROWS:
