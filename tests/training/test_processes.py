@@ -70,7 +70,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(start, make_job
 
     # The last has no room for a checkpoint, so what it trains is trained again.
     def small_files():
-        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (12_000, 12_000))
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (6000, 6000))  # less than the label table
 
     for number, expected in [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGTERM, 2)]:
         if expected == 2 and not hasattr(resource, "prlimit"):
