@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
+import gc
 import glob
 import io
 import logging
@@ -53,6 +55,7 @@ def run_command(main: Callable[[], None], skip_teardown: bool = False) -> NoRetu
     logger.setLevel(logging.INFO)
     # Threads hand the interpreter's lock back and forth around NumPy calls, and by default wait 5 ms for it.
     sys.setswitchinterval(2e-4)
+    gc.set_threshold(50_000)  # importing and tracing make many objects, and few of them are garbage
     status = 0
     try:
         if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as the package left it for the imports
@@ -87,6 +90,15 @@ def _is_interrupted_import(error: BaseException | None) -> bool:
 def _exit_now() -> None:
     _drop_unwritable_output()
     os._exit(0)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse NumPy's temporary arrays, whose pages it would give back and then fault in again."""
+    if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
+        with contextlib.suppress(OSError, AttributeError):  # another C library
+            set_option = ctypes.CDLL(None).mallopt
+            set_option(-1, 128 << 20)  # M_TRIM_THRESHOLD
+            set_option(-3, 32 << 20)  # M_MMAP_THRESHOLD
 
 
 def prepare_jax(cache: bool = True) -> None:

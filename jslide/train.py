@@ -11,10 +11,11 @@ import logging
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jslide.command import prepare_jax, run_command, warn_if_gpu_unused
+from jslide.command import keep_freed_memory, prepare_jax, run_command, warn_if_gpu_unused
 from jslide.config import Config
 from jslide.data.options import INHERITED_KEYS, ReadOptions, read_settings
 from jslide.data.sources import read_exclusions, read_labelled, read_training
@@ -159,8 +160,9 @@ def _reading(earlier: Saved, config: Config, given: dict[str, Any]) -> ReadOptio
 
 def _start_jax() -> None:
     """Beside the reading of a large file, which takes as long."""
-    with contextlib.suppress(Exception):  # the main thread will meet the same fault, and report it
-        importlib.import_module("jax").devices()
+    # The main thread will meet any fault again, and report it.
+    with contextlib.suppress(Exception), ThreadPoolExecutor(1) as pool:
+        pool.submit(importlib.import_module("jax").devices)  # mostly a wait for the driver
         importlib.import_module("jslide.training.run")
 
 
@@ -183,4 +185,5 @@ def _join_processes(arguments: argparse.Namespace) -> bool:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     run_command(main, skip_teardown=True)

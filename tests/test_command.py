@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import pytest
@@ -50,6 +51,16 @@ def test_exit_status_and_message(own_logger, capsys, fault, status, message):
     with pytest.raises(SystemExit) as stop:
         command.run_command(main)
     assert (stop.value.code, *capsys.readouterr()) == (status, "", "news\n" + message)
+
+
+@pytest.mark.parametrize(("environment", "options"), [({}, 2), ({"MALLOC_ARENA_MAX": "2"}, 0)])
+def test_a_user_s_own_allocator_settings_are_left_alone(monkeypatch, environment, options):
+    library = Mock()
+    monkeypatch.setattr(command.ctypes, "CDLL", lambda _: library)
+    monkeypatch.setattr(command, "os", Mock(environ=environment))
+    monkeypatch.setattr(command, "sys", Mock(platform="linux"))
+    command.keep_freed_memory()
+    assert library.mallopt.call_count == options
 
 
 SKIPS_TEARDOWN = """

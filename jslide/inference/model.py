@@ -62,12 +62,14 @@ class Model:
         training_rows: int,
         settings: Mapping[str, Any],
         extras: Mapping[str, np.ndarray | jax.Array] | None = None,
+        *,
+        _voters: Voters | None = None,  # those of `extras`, if training has made them ready
     ) -> None:
         self.architecture, self.weights, self.schema = architecture, dict(weights), schema
         self.label_counts, self.training_rows = np.asarray(label_counts), int(training_rows)
         self.settings, self.extras = dict(settings), dict(extras or {})
         self._check_shapes()
-        self._voters = Voters.from_extras(self.extras, schema)
+        self._voters = _voters or Voters.from_extras(self.extras, schema)
         self._mesh = placement.mesh_of(self.weights)
         self._lock = threading.RLock()
         self._network: _Network | None = None

@@ -152,16 +152,25 @@ class Voters:
         starts, threads = range(0, rows, block), _DEVICE_THREADS if device else MAX_THREADS
         return map(count, starts) if rows <= block else ordered_map(count, starts, threads)
 
+    def expect(self, rows: int) -> None:
+        """Moves the search to an accelerator ahead of time, if so many rows would move it."""
+        with self._lock:
+            if rows >= _HOST_ROWS:
+                self._move()
+
     def _device_for(self, rows: int) -> DeviceIndex | None:
         if rows < _BLOCK_ROWS:
             return None
         with self._lock:
             before, self._served = self._served, self._served + rows
             if before < _HOST_ROWS <= self._served:
-                from jslide.inference.device_index import DeviceIndex
-
-                self._device = DeviceIndex.if_useful(self._index, self._rows.features, *self._sizes)
+                self._move()
             return self._device
+
+    def _move(self) -> None:
+        from jslide.inference.device_index import DeviceIndex
+
+        self._device = self._device or DeviceIndex.if_useful(self._index, self._rows.features, *self._sizes)
 
     def _tally(self, queries: csr_matrix, near: csr_matrix) -> csr_matrix:
         rule, rows = self.rule, self._rows

@@ -32,14 +32,18 @@ class Engine:
     def __init__(self, config: Config, data: Dataset, row_weights: np.ndarray | None = None) -> None:
         self._config, self.plan = config, make_plan(config, data)
         resident = memory.check(self.plan, data, config)
-        features = network_inputs(data.features, self.plan.architecture.value_power, config.normalize)
-        labels = _weighted(data.labels, config.label_weight_power, row_weights)
-        self._feeder = Feeder(self.plan, features, labels, config.seed, resident)
-        epoch = self._feeder.shuffle(np.arange(1), 0)
-        example = self._feeder.timed(self._feeder.feed(epoch, range(1)), epoch, 0, (0, 0))
-        self._seed = example.seed
-        self.programs = compile_programs(self.plan, example, config.reshuffle_rows != config.rebuild_rows)
+        self._seed = replicate(self.plan, np.uint32(config.seed))
         self._pool = ThreadPoolExecutor(_FEEDS_AHEAD, thread_name_prefix="jslide-feed")
+
+        def send() -> Feed:
+            features = network_inputs(data.features, self.plan.architecture.value_power, config.normalize)
+            labels = _weighted(data.labels, config.label_weight_power, row_weights)
+            self._feeder = Feeder(self.plan, features, labels, config.seed, resident)
+            epoch = self._feeder.shuffle(np.arange(1), 0)
+            return self._feeder.timed(self._feeder.feed(epoch, range(1)), epoch, 0, (0, 0))
+
+        example = self._pool.submit(send)
+        self.programs = compile_programs(self.plan, example, config.reshuffle_rows != config.rebuild_rows)
         self._upcoming: tuple[np.ndarray, tuple[int, int], Future[tuple[Epoch, Feed | None]]] | None = None
         # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
         self._waits = self.plan.mesh is not None and jax.default_backend() == "cpu"
@@ -83,15 +87,19 @@ class Engine:
         """
         self.prepare_epoch(rows, number, steps_done)
         assert self._upcoming
-        (epoch, feed), self._upcoming = self._upcoming[2].result(), None
+        (epoch, first), self._upcoming = self._upcoming[2].result(), None
         first_step, sizes = int(self.state.step) - steps_done, np.diff(epoch.bounds).tolist()
         segments = list(self._feeder.segments(epoch, steps_done))
         later: deque[Future[Feed]] = deque()
+
+        def timed(steps: range, feed: Feed | None = None) -> Feed:
+            feed = feed or self._feeder.feed(epoch, steps)
+            return self._feeder.timed(feed, epoch, first_step + steps.start, rates)
+
         for index, steps in enumerate(segments):
+            feed = later.popleft().result() if index else timed(steps, first)
             for ahead in segments[index + 1 + len(later) : index + _FEEDS_AHEAD]:
-                later.append(self._pool.submit(self._feeder.feed, epoch, ahead))
-            assert feed
-            feed = self._feeder.timed(feed, epoch, first_step + steps.start, rates)
+                later.append(self._pool.submit(timed, ahead))
             for step in steps:
                 self.state = self.programs.step(self.state, self.tables, feed)
                 self._rebuild_if_due(rows_seen, rows_seen := rows_seen + sizes[step])
@@ -101,7 +109,6 @@ class Engine:
                 if self._waits:
                     jax.block_until_ready((self.state, self.tables))
                 yield sizes[step]
-            feed = later.popleft().result() if later else None
 
     def _rebuild_if_due(self, before: int, after: int) -> None:
         rebuild, reshuffle = self._config.rebuild_rows, self._config.reshuffle_rows

@@ -25,7 +25,7 @@ from jslide.data.schema import Schema
 from jslide.errors import DataError, DivergedError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model
-from jslide.inference.neighbours import keep_rows
+from jslide.inference.neighbours import Voters, keep_rows
 from jslide.inference.storage import Saved
 from jslide.ops.backend import runnable, use_backend
 from jslide.training import memory, processes, resuming, retraining, validation
@@ -107,8 +107,7 @@ class _Run:
     def finish(self) -> tuple[Model, Progress]:
         progress = self.progress
         with self.report.training(self.config, self.engine.plan, progress), ThreadPoolExecutor(1) as pool:
-            data, weights = self.lessons.data, self.lessons.row_weights
-            extras = pool.submit(keep_rows, data, self.config.neighbours or 0, weights)
+            vote = pool.submit(self._prepare_vote, memory.is_roomy(self.engine.plan))
             self._epochs()
             if self.refits and not progress.refitting:
                 epochs = progress.best_epoch
@@ -127,7 +126,15 @@ class _Run:
         if self.job.earlier and self.lessons.earlier_share:
             counts = self.label_counts - self.lessons.absent_counts
             final = retraining.averaged(final, self.job.earlier, self.lessons.earlier_share, counts)
-        return self._model(final, extras.result()), progress
+        return self._model(final, *vote.result()), progress
+
+    def _prepare_vote(self, may_use_device: bool) -> tuple[dict[str, Any], Voters | None]:
+        """The vote needs no weights, so the host does this while the devices train."""
+        extras = keep_rows(self.lessons.data, self.config.neighbours or 0, self.lessons.row_weights)
+        voters = Voters.from_extras(extras, self.job.schema)
+        if voters and self.job.test and may_use_device:
+            voters.expect(self.job.test.labels.shape[0])
+        return extras, voters
 
     @functools.cached_property
     def _sources(self) -> dict[str, str]:
@@ -284,10 +291,21 @@ class _Run:
             "weights are not saved. Lower learning_rate, or scale the features down."
         )
 
-    def _model(self, weights: Weights, extras: dict[str, Any] | None = None) -> Model:
+    def _model(
+        self, weights: Weights, extras: dict[str, Any] | None = None, voters: Voters | None = None
+    ) -> Model:
         settings = dataclasses.replace(self.config, devices=None).settings()
         architecture, schema = self.engine.plan.architecture, self.job.schema
-        return Model(architecture, weights, schema, self.label_counts, self.lessons.rows, settings, extras)
+        return Model(
+            architecture,
+            weights,
+            schema,
+            self.label_counts,
+            self.lessons.rows,
+            settings,
+            extras,
+            _voters=voters,
+        )
 
     @contextlib.contextmanager
     def _clock(self, part: str) -> Iterator[None]:

@@ -69,6 +69,11 @@ def has_room_for_best(plan: Plan) -> bool:
     return _is_ample(plan, int(processes.gather(free_bytes(plan, weight_bytes(plan))).min()))
 
 
+def is_roomy(plan: Plan) -> bool:
+    """Whether the run would go on unharmed if something else took half of what its one device has left."""
+    return plan.mesh is None and free_bytes(plan, 0) > 4 * needed_bytes(plan)
+
+
 def check_disk(plan: Plan, data: Dataset, config: Config, out: Path) -> None:
     """Before training, since a model that cannot be saved is all lost."""
     shapes = plan.architecture.shapes().items()

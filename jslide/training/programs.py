@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -60,19 +60,20 @@ def jitted(plan: Plan) -> Programs:
     )
 
 
-def compile_programs(plan: Plan, feed: Feed, keeps_functions: bool) -> Programs:
-    """They compile side by side. A compiled program cannot be traced again: another shape raises."""
+def compile_programs(plan: Plan, feed: Future[Feed], keeps_functions: bool) -> Programs:
+    """They compile side by side, while `feed` is made. None is traced again: another shape raises."""
     programs = jitted(plan)
+    seed = jax.ShapeDtypeStruct((), jnp.uint32, sharding=sharding(plan))
     scales = jax.ShapeDtypeStruct((2,), jnp.float32, sharding=sharding(plan))
     with ThreadPoolExecutor(len(programs)) as pool:
-        start = programs.start.lower(feed.seed, scales)
+        start = programs.start.lower(seed, scales)
         state = _placed(plan, start.out_info, state_specs(plan))
         pending = [pool.submit(start.compile)]
-        build = programs.build.lower(state, feed.seed)
+        build = programs.build.lower(state, seed)
         tables = _placed(plan, build.out_info, PartitionSpec(AXIS))
         building = pool.submit(build.compile)
-        pending += [pool.submit(programs.step.lower(state, tables, feed).compile), building]
-        rebuild = programs.rebuild.lower(state, feed.seed, tables).compile() if keeps_functions else None
+        pending += [pool.submit(programs.step.lower(state, tables, feed.result()).compile), building]
+        rebuild = programs.rebuild.lower(state, seed, tables).compile() if keeps_functions else None
         return Programs(*(future.result() for future in pending), rebuild)  # type: ignore[call-arg]
 
 

@@ -136,6 +136,18 @@ def test_many_rows_move_the_search_to_a_device_with_room(
         assert (model._voters._device is not None) == moved
 
 
+@pytest.mark.parametrize("rows", [19, 20])
+def test_the_search_moves_ahead_of_many_rows(make_voting, X, dense_scores, assert_best, monkeypatch, rows):
+    monkeypatch.setattr(device_index, "free_bytes", lambda: 1 << 40)
+    monkeypatch.setattr(device_index, "_MOST_ROWS", 9)
+    monkeypatch.setattr(neighbours, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(neighbours, "_HOST_ROWS", 20)
+    model = make_voting()
+    model._voters.expect(rows)
+    assert (model._voters._device is not None) == (rows == 20)
+    assert_best(model.predict(X), dense_scores(model, X), 5)
+
+
 def test_shards_and_tables_give_the_same_answers(voting, X, dense_scores, assert_best, tmp_path):
     if jax.device_count() < 3:
         pytest.skip("needs 3 devices")

@@ -9,6 +9,7 @@ from jslide.data.dataset import Dataset
 from jslide.data.matrices import with_width
 from jslide.data.xmc import read_xmc
 from jslide.errors import ConfigError
+from jslide.inference.neighbours import Voters
 from jslide.settings import parse_assignments
 from jslide.training import memory
 from jslide.training.defaults import resolve
@@ -24,6 +25,17 @@ def free(monkeypatch):
 def check(job):
     config = resolve(job.config, job.data)
     return memory.check(make_plan(config, job.data), job.data, config)
+
+
+def test_the_vote_moves_in_during_training_only_if_there_is_much_room(make_job, free, monkeypatch):
+    expected = []
+    monkeypatch.setattr(Voters, "expect", lambda _, rows: expected.append(rows))
+    job = make_job(neighbours=5, epochs=1, test=make_job().data)
+    needed = memory.needed_bytes(make_plan(resolve(job.config, job.data), job.data))
+    for times, wanted in ((3, []), (5, [job.test.labels.shape[0]])):
+        free(times * needed)
+        train(job)
+        assert expected == wanted
 
 
 @pytest.mark.parametrize(
