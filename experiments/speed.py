@@ -38,6 +38,7 @@ from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
 
 CONFIGS = Path(__file__).parent.parent / "configs"
+WINDOWS = 4  # timed apart, so that a stall of the host can be told from a slow step
 SMALL = {"batch_size": 256, "hidden": [128], "active_labels": 16_384}
 LARGE = {"batch_size": 1024, "hidden": [512], "active_labels": 32_768}
 
@@ -127,7 +128,7 @@ def endless_steps(engine: Engine, rows: int, rate: float) -> Iterator[int]:
 
 
 def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[str, Any]:
-    """Times whole rebuild periods for about `seconds`. A batch that closes early counts by its rows."""
+    """A window is whole rebuild periods, for about `seconds`. A batch that closes early counts by its rows."""
     config = resolve(Config.from_settings(case.settings), data)
     with use_backend(config.backend):
         began = time.perf_counter()
@@ -145,9 +146,12 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
     run(period + 1)
     compiled = time.perf_counter()
     run(period)
-    start = time.perf_counter()
-    rows = run(period * max(1, round(seconds / (start - compiled))))
-    step_ms = (time.perf_counter() - start) / rows * config.batch_size * 1e3
+    count, windows = period * max(1, round(seconds / (time.perf_counter() - compiled))), []
+    for _ in range(WINDOWS):
+        start = time.perf_counter()
+        rows = run(count)
+        windows.append(round((time.perf_counter() - start) / rows * config.batch_size * 1e3, 4))
+    step_ms = sum(windows) / WINDOWS
     start = time.perf_counter()
     for _ in range(5):
         engine.build_tables()
@@ -157,6 +161,7 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
         print_kernels(run, 20)
     return {
         "step_ms": round(step_ms, 4),
+        "windows_ms": windows,
         "floor_ms": round(floor_ms(config, data), 4) if config.sampler == "shared" else None,
         "rebuild_share": round(rebuild_ms / period / step_ms, 3),
         "epoch_seconds": round(step_ms * data.features.shape[0] / config.batch_size / 1e3, 2),
@@ -189,7 +194,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--seconds", type=float, default=1.0, help="to time each case for")
+    parser.add_argument("--seconds", type=float, default=0.6, help="of each timed window")
     parser.add_argument("--fraction", type=float, default=1.0, help="share of the rows to make")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
