@@ -128,7 +128,7 @@ def endless_steps(engine: Engine, rows: int, rate: float) -> Iterator[int]:
 
 
 def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[str, Any]:
-    """A window is whole rebuild periods, for about `seconds`. A batch that closes early counts by its rows."""
+    """A window is about `seconds` of whole rebuild periods. A batch that closes early counts by its rows."""
     config = resolve(Config.from_settings(case.settings), data)
     with use_backend(config.backend):
         began = time.perf_counter()
