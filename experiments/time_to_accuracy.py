@@ -31,7 +31,8 @@ from jslide.inference.model import Model
 from jslide.settings import parse_assignments
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
-from jslide.training.loop import Job, train
+from jslide.training.loop import Job, epoch_rates, train
+from jslide.training.progress import Progress
 
 COMPARED = ("full", "lsh")
 
@@ -51,14 +52,14 @@ def at_epoch_ends(jobs: list[Job]) -> list[Point]:
 def scores_within_epochs(job: Job, checks: int) -> Iterator[tuple[float, float]]:
     """The epochs done and P@1, `checks` times in each epoch."""
     config, data = resolve(job.config, job.data), job.data
-    assert config.epochs and config.learning_rate and job.test
+    assert config.epochs and job.test
     engine, rows, seen = Engine(config, data), np.arange(data.labels.shape[0], dtype=np.int32), 0
     counts = np.bincount(data.labels.indices, minlength=data.labels.shape[1])
-    rates = config.learning_rate * np.linspace(1, config.schedule == "constant", config.epochs + 1)
     engine.start()
     engine.build_tables()
     for epoch in range(config.epochs):
-        for size in engine.run_epoch(rows, epoch, (rates[epoch], rates[epoch + 1]), rows_seen=seen):
+        rates = epoch_rates(config, Progress(config.epochs, config.epochs, epoch=epoch))
+        for size in engine.run_epoch(rows, epoch, rates, rows_seen=seen):
             seen += size
             if seen * checks // len(rows) > (seen - size) * checks // len(rows):
                 model = Model(

@@ -15,6 +15,7 @@ from jslide.inference import programs
 from jslide.inference.batching import Batch, batches
 from jslide.inference.neighbours import Voters
 from jslide.nn.architecture import Architecture
+from jslide.ops.shards import can_queue
 from jslide.ops.sparse import PAD
 
 _CPU_BATCHES, _CARD_BATCHES = (1, 16, 64, 256), (16, 128, 1024)
@@ -44,8 +45,7 @@ def run_batches(
         real = jax.tree.map(lambda result: np.asarray(result)[: batch.stop - batch.start], results)
         return slice(batch.start, batch.stop), real
 
-    # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
-    depth = 0 if mesh is not None and jax.default_backend() == "cpu" else _IN_FLIGHT
+    depth = _IN_FLIGHT if can_queue(mesh) else 0
     stream = batches(features, fitting, architecture.value_power, architecture.normalize)
     for batch, votes in _with_votes(stream, features, voters):
         results = then(programs.encode(mesh, architecture, encoder, batch.rows), batch, votes)

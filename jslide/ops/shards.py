@@ -29,6 +29,11 @@ def make_mesh(count: int) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.array(chosen), (AXIS,))
 
 
+def can_queue(mesh: jax.sharding.Mesh | None) -> bool:
+    """A CPU's simulated devices share threads, which collectives that are queued up can exhaust."""
+    return mesh is None or jax.default_backend() != "cpu"
+
+
 def rows_per_shard(rows: int, shards: int) -> int:
     return -(-rows // shards)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from scipy.sparse import csr_matrix
 from jslide.config import Config
 from jslide.data.batches import network_inputs
 from jslide.data.dataset import Dataset
+from jslide.ops.shards import can_queue
 from jslide.training import memory
 from jslide.training.feed import Epoch, Feed, Feeder
 from jslide.training.plan import make_plan
@@ -21,6 +22,12 @@ from jslide.training.programs import compile_programs
 from jslide.training.state import TrainState, replicate
 
 _FEEDS_AHEAD = 4  # of data that is not resident. One thread gathers rows more slowly than a card uses them
+
+
+class _Prepared(NamedTuple):
+    epoch: Epoch
+    segments: list[range]  # of the steps that are left
+    first: Feed | None  # of the first segment, not yet timed
 
 
 class Engine:
@@ -44,9 +51,8 @@ class Engine:
 
         example = self._pool.submit(send)
         self.programs = compile_programs(self.plan, example, config.reshuffle_rows != config.rebuild_rows)
-        self._upcoming: tuple[np.ndarray, tuple[int, int], Future[tuple[Epoch, Feed | None]]] | None = None
-        # A CPU's simulated devices share threads, which collectives that are queued up can exhaust.
-        self._waits = self.plan.mesh is not None and jax.default_backend() == "cpu"
+        self._upcoming: tuple[np.ndarray, tuple[int, int], Future[_Prepared]] | None = None
+        self._waits = not can_queue(self.plan.mesh)
 
     def start(self) -> None:
         """New weights. Call `build_tables` once they are as wanted."""
@@ -62,16 +68,17 @@ class Engine:
         self.tables = None  # so that two sets are never held at once
         self.tables = self.programs.build(self.state, self._seed)
 
-    def prepare_epoch(self, rows: np.ndarray, number: int, steps_done: int = 0) -> None:
+    def prepare_epoch(self, rows: np.ndarray, number: int, steps_done: int = 0) -> Future[_Prepared]:
         """Shuffles and sends its first rows in the background, so that the devices need not wait for that."""
 
-        def prepare() -> tuple[Epoch, Feed | None]:
+        def prepare() -> _Prepared:
             epoch = self._feeder.shuffle(rows, number)
-            steps = next(self._feeder.segments(epoch, steps_done), None)
-            return epoch, None if steps is None else self._feeder.feed(epoch, steps)
+            segments = list(self._feeder.segments(epoch, steps_done))
+            return _Prepared(epoch, segments, self._feeder.feed(epoch, segments[0]) if segments else None)
 
         if not (self._upcoming and self._upcoming[0] is rows and self._upcoming[1] == (number, steps_done)):
             self._upcoming = rows, (number, steps_done), self._pool.submit(prepare)
+        return self._upcoming[2]
 
     def run_epoch(
         self,
@@ -85,11 +92,9 @@ class Engine:
 
         The learning rate goes in a line between `rates`. `rows_seen` in all epochs times the rebuilds.
         """
-        self.prepare_epoch(rows, number, steps_done)
-        assert self._upcoming
-        (epoch, first), self._upcoming = self._upcoming[2].result(), None
+        epoch, segments, first = self.prepare_epoch(rows, number, steps_done).result()
+        self._upcoming = None
         first_step, sizes = int(self.state.step) - steps_done, np.diff(epoch.bounds).tolist()
-        segments = list(self._feeder.segments(epoch, steps_done))
         later: deque[Future[Feed]] = deque()
 
         def timed(steps: range, feed: Feed | None = None) -> Feed:
@@ -100,11 +105,12 @@ class Engine:
             feed = later.popleft().result() if index else timed(steps, first)
             for ahead in segments[index + 1 + len(later) : index + _FEEDS_AHEAD]:
                 later.append(self._pool.submit(timed, ahead))
+            # Not sooner: its thread competes with this one, so the devices should have work queued.
+            prepare_at = None if later else steps[len(steps) // 2]
             for step in steps:
                 self.state = self.programs.step(self.state, self.tables, feed)
                 self._rebuild_if_due(rows_seen, rows_seen := rows_seen + sizes[step])
-                # Not sooner: its thread competes with this one, so the devices should have work queued.
-                if not later and step == steps[len(steps) // 2]:
+                if step == prepare_at:
                     self.prepare_epoch(rows, number + 1)
                 if self._waits:
                     jax.block_until_ready((self.state, self.tables))

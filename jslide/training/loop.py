@@ -69,6 +69,16 @@ def train(job: Job, report: Report | None = None) -> tuple[Model, Progress]:
         return _Run(job, report or Report()).finish()
 
 
+def epoch_rates(config: Config, progress: Progress) -> tuple[float, float]:
+    """The learning rate at the two ends of the current epoch."""
+    rate = config.learning_rate
+    assert rate
+    if config.schedule == "constant":
+        return rate, rate
+    start, end = (rate * (1 - epoch / progress.epochs) for epoch in (progress.epoch, progress.epoch + 1))
+    return start, 0.0 if progress.epoch + 1 == progress.last_epoch else end
+
+
 class _Run:
     def __init__(self, job: Job, report: Report) -> None:
         began = time.perf_counter()
@@ -183,7 +193,7 @@ class _Run:
         while progress.epoch < progress.last_epoch:
             with self._clock("train"):
                 first_step = int(self.engine.state.step) - progress.steps
-                rates = self._rates()
+                rates = epoch_rates(self.config, progress)
                 for size in self.engine.run_epoch(rows, progress.epoch, rates, progress.steps, progress.rows):
                     progress.rows += size
                     if is_due():
@@ -192,14 +202,6 @@ class _Run:
                 loss = self._loss() / len(rows)
             self._end_epoch(loss)
             self.report.advance(progress, len(rows))
-
-    def _rates(self) -> tuple[float, float]:
-        rate, progress = self.config.learning_rate, self.progress
-        assert rate
-        if self.config.schedule == "constant":
-            return rate, rate
-        start, end = (rate * (1 - epoch / progress.epochs) for epoch in (progress.epoch, progress.epoch + 1))
-        return start, 0.0 if progress.epoch + 1 == progress.last_epoch else end
 
     def _pause(self, epoch_rows: int) -> None:
         self._loss()

@@ -76,8 +76,7 @@ def is_roomy(plan: Plan) -> bool:
 
 def check_disk(plan: Plan, data: Dataset, config: Config, out: Path) -> None:
     """Before training, since a model that cannot be saved is all lost."""
-    shapes = plan.architecture.shapes().items()
-    needed = sum(math.prod(shape) * jnp.dtype(plan.dtype_of(name)).itemsize for name, shape in shapes)
+    needed = weight_bytes(dataclasses.replace(plan, mesh=None))
     needed += bool(config.neighbours) * 8 * data.features.nnz  # the kept rows, without their index
     usage = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if path.exists()))
     # A mounted object store may report no size at all.
