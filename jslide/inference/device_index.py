@@ -18,7 +18,7 @@ from jslide.ops.sparse import PAD, take
 
 _MOST_ROWS = 1024
 _MOST_CELLS = 1 << 23  # of any one scratch array
-_SCRATCH_BYTES = 4 << 30  # for the blocks of all threads
+SCRATCH_BYTES = 4 << 30  # for the blocks of all threads
 _CHUNK = 128  # of each compared row's values, in one turn of a loop
 _UNIT = 1 << 29  # partial cosines add up as integers, whose running totals may wrap around without harm
 
@@ -63,7 +63,7 @@ class DeviceIndex:
         """None on a CPU, and where memory is short. Also with several processes, which could decide apart."""
         if jax.process_count() > 1 or (free := free_bytes()) is None or not len(index.places):
             return None
-        if 8 * (len(index.places) + rows.nnz) + _SCRATCH_BYTES > free // 2:
+        if 8 * (len(index.places) + rows.nnz) + SCRATCH_BYTES > free // 2:
             return None
         try:
             return cls(index, rows, count, budget, compared)

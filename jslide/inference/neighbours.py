@@ -6,8 +6,9 @@ constants are among a model's extras, so that every release scores a saved model
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ _SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
 _HOST_ROWS = 16_384  # fewer do not repay compiling the search for an accelerator
 _DEVICE_THREADS = 8  # what a device leaves them is short NumPy calls, in which more only queue for the GIL
+_AHEAD_ROWS = 1 << 19  # whose bonuses take up to 270 MB
 _BLOCK_VALUES = 1 << 22  # the most that a block's scratch arrays should hold
 
 
@@ -122,6 +124,7 @@ class Voters:
             raise ValueError("the kept rows and their index have sizes that do not fit each other")
         self._lock, self._served = threading.Lock(), 0
         self._device: DeviceIndex | None = None
+        self._ahead: tuple[csr_matrix, list[csr_matrix]] | None = None  # rows, and their bonuses
         compared = 2 * rule.neighbours
         self._sizes = rule.neighbours, rule.postings, compared
         each = max(rule.postings, compared * (rows.features.nnz + rows.labels.nnz) // max(count, 1))
@@ -140,8 +143,31 @@ class Voters:
 
     def bonuses(self, features: csr_matrix) -> Iterator[csr_matrix]:
         """[rows, labels], in consecutive blocks. Threads work ahead."""
-        rows, device = features.shape[0], self._device_for(features.shape[0])
-        block = device.block if device else self._block
+        ready = self._take_ahead(features)
+        rest = rows_between(features, sum(block.shape[0] for block in ready), features.shape[0])
+        return itertools.chain(ready, self._count(rest, self._device_for(rest.shape[0])))
+
+    def expect(self, features: csr_matrix, is_asked: Callable[[], bool]) -> None:
+        """If so many rows would move the search to an accelerator, counts their bonuses until `is_asked()`.
+
+        They are kept for the next call of `bonuses`, in case it starts with the same rows.
+        """
+        if features.shape[0] < _HOST_ROWS or is_asked():
+            return
+        with self._lock:
+            self._move()
+        if self._device:
+            first = rows_between(features, 0, min(features.shape[0], _AHEAD_ROWS))
+            ready = list(itertools.takewhile(lambda _: not is_asked(), self._count(first, self._device)))
+            self._ahead = rows_between(first, 0, sum(block.shape[0] for block in ready)), ready
+
+    def _take_ahead(self, features: csr_matrix) -> list[csr_matrix]:
+        with self._lock:
+            ahead, self._ahead = self._ahead, None
+        return ahead[1] if ahead and _starts_with(features, ahead[0]) else []
+
+    def _count(self, features: csr_matrix, device: DeviceIndex | None) -> Iterator[csr_matrix]:
+        rows, block = features.shape[0], device.block if device else self._block
 
         def count(start: int) -> csr_matrix:
             queries = rows_between(features, start, min(start + block, rows))
@@ -151,12 +177,6 @@ class Voters:
 
         starts, threads = range(0, rows, block), _DEVICE_THREADS if device else MAX_THREADS
         return map(count, starts) if rows <= block else ordered_map(count, starts, threads)
-
-    def expect(self, rows: int) -> None:
-        """Moves the search to an accelerator ahead of time, if so many rows would move it."""
-        with self._lock:
-            if rows >= _HOST_ROWS:
-                self._move()
 
     def _device_for(self, rows: int) -> DeviceIndex | None:
         if rows < _BLOCK_ROWS:
@@ -186,14 +206,21 @@ class Voters:
         return largest(votes + cues, rule.labels, ordered=False)
 
 
+def _starts_with(matrix: csr_matrix, first: csr_matrix) -> bool:
+    pairs = (matrix.indptr, first.indptr), (matrix.indices, first.indices), (matrix.data, first.data)
+    return all(np.array_equal(whole[: len(part)], part) for whole, part in pairs)
+
+
 def _is_dense(features: csr_matrix) -> bool:
     return 4 * features.nnz > features.shape[0] * features.shape[1]
 
 
 def _feature_weights(features: csr_matrix) -> np.ndarray:
     """The power of the inverse document frequency that the values' roots lack. TF-IDF has some already."""
-    rows, width = features.shape
-    log_idf = np.log1p(np.log((1 + rows) / (1 + np.bincount(features.indices, minlength=width))))
+    rows, ones = features.shape[0], np.ones(features.nnz, np.int32)
+    # Several times faster than `np.bincount`, which also holds the GIL while training needs it.
+    counts = np.ones(rows, np.int32) @ csr_matrix((ones, features.indices, features.indptr), features.shape)
+    log_idf = np.log1p(np.log((1 + rows) / (1.0 + counts)))
     sample = slice(None, None, features.nnz // _SAMPLE_VALUES + 1)
     values, ids = features.data[sample], features.indices[sample]
     x, y = log_idf[ids[values != 0]], np.log(np.abs(values[values != 0]), dtype=np.float64)

@@ -10,7 +10,6 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from jslide.data.schema import Schema
 from jslide.errors import DataError, DivergedError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model
-from jslide.inference.neighbours import Voters, keep_rows
+from jslide.inference.neighbours import Voters
 from jslide.inference.storage import Saved
 from jslide.ops.backend import runnable, use_backend
 from jslide.training import memory, processes, resuming, retraining, validation
@@ -37,6 +36,7 @@ from jslide.training.progress import Progress
 from jslide.training.report import Report
 from jslide.training.state import inherit
 from jslide.training.validation import Weights
+from jslide.training.vote import preparing_vote
 from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
@@ -55,6 +55,7 @@ class Job:
     schema: Schema
     valid: Dataset | None = None
     test: Dataset | None = None  # scored after each epoch if the config asks. It never picks weights
+    scored_next: Dataset | None = None  # by the finished model, whose vote on it can be counted meanwhile
     row_weights: np.ndarray | None = None
     earlier: Saved | None = None  # its features and labels are the first of this job's
     out: Path | None = None  # for checkpoints
@@ -115,9 +116,11 @@ class _Run:
         self.pauses = Pauses(self.config.checkpoint_seconds if job.out else 0, job.should_stop)
 
     def finish(self) -> tuple[Model, Progress]:
-        progress = self.progress
-        with self.report.training(self.config, self.engine.plan, progress), ThreadPoolExecutor(1) as pool:
-            vote = pool.submit(self._prepare_vote, memory.is_roomy(self.engine.plan))
+        progress, job, plan = self.progress, self.job, self.engine.plan
+        with (
+            self.report.training(self.config, plan, progress),
+            preparing_vote(self.lessons, self.config.neighbours, job.schema, plan, job.scored_next) as vote,
+        ):
             self._epochs()
             if self.refits and not progress.refitting:
                 epochs = progress.best_epoch
@@ -133,18 +136,10 @@ class _Run:
             logger.info(f"Keeping the weights of epoch {progress.best_epoch}, the best in validation.")
             final = validation.copy_to_devices(self.best)
         assert final is not None
-        if self.job.earlier and self.lessons.earlier_share:
+        if job.earlier and self.lessons.earlier_share:
             counts = self.label_counts - self.lessons.absent_counts
-            final = retraining.averaged(final, self.job.earlier, self.lessons.earlier_share, counts)
+            final = retraining.averaged(final, job.earlier, self.lessons.earlier_share, counts)
         return self._model(final, *vote.result()), progress
-
-    def _prepare_vote(self, may_use_device: bool) -> tuple[dict[str, Any], Voters | None]:
-        """The vote needs no weights, so the host does this while the devices train."""
-        extras = keep_rows(self.lessons.data, self.config.neighbours or 0, self.lessons.row_weights)
-        voters = Voters.from_extras(extras, self.job.schema)
-        if voters and self.job.test and may_use_device:
-            voters.expect(self.job.test.labels.shape[0])
-        return extras, voters
 
     @functools.cached_property
     def _sources(self) -> dict[str, str]:

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jslide.config import Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
+from jslide.inference.device_index import SCRATCH_BYTES
 from jslide.lsh.per_row import PerRowSampler
 from jslide.lsh.shared import SharedSampler
 from jslide.ops.embedding import is_nearly_dense
@@ -70,8 +71,9 @@ def has_room_for_best(plan: Plan) -> bool:
 
 
 def is_roomy(plan: Plan) -> bool:
-    """Whether the run would go on unharmed if something else took half of what its one device has left."""
-    return plan.mesh is None and free_bytes(plan, 0) > 4 * needed_bytes(plan)
+    """Whether the run would go on unharmed if the vote took half of what its one device has left."""
+    wanted = 4 * needed_bytes(plan) + 2 * SCRATCH_BYTES
+    return plan.mesh is None and free_bytes(plan, wanted) > wanted
 
 
 def check_disk(plan: Plan, data: Dataset, config: Config, out: Path) -> None:

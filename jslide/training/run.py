@@ -39,7 +39,8 @@ def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
     """The final metrics, what they were scored on, and the seconds of each stage."""
     assert job.out
     with _stop_requests() as should_stop:
-        model, progress = train(dataclasses.replace(job, should_stop=should_stop), Report(job.out))
+        work = dataclasses.replace(job, should_stop=should_stop, scored_next=job.test or job.valid)
+        model, progress = train(work, Report(job.out))
         began = time.perf_counter()
         with ThreadPoolExecutor(2) as pool:
             saving = pool.submit(model.save, job.out, overwrite=True)

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import jax
@@ -136,16 +137,49 @@ def test_many_rows_move_the_search_to_a_device_with_room(
         assert (model._voters._device is not None) == moved
 
 
-@pytest.mark.parametrize("rows", [19, 20])
-def test_the_search_moves_ahead_of_many_rows(make_voting, X, dense_scores, assert_best, monkeypatch, rows):
+@pytest.fixture
+def searched(monkeypatch):
+    """A device that takes over from 20 rows, in blocks of 9. Gives the rows of each search on either side."""
     monkeypatch.setattr(device_index, "free_bytes", lambda: 1 << 40)
     monkeypatch.setattr(device_index, "_MOST_ROWS", 9)
     monkeypatch.setattr(neighbours, "_BLOCK_ROWS", 7)
     monkeypatch.setattr(neighbours, "_HOST_ROWS", 20)
-    model = make_voting()
-    model._voters.expect(rows)
-    assert (model._voters._device is not None) == (rows == 20)
-    assert_best(model.predict(X), dense_scores(model, X), 5)
+    sizes, tally = [], neighbours.Voters._tally
+
+    def counting(voters, queries, near):
+        sizes.append(queries.shape[0])
+        return tally(voters, queries, near)
+
+    monkeypatch.setattr(neighbours.Voters, "_tally", counting)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("rows", "looks", "most", "left"),
+    [(19, 99, 99, 19), (20, 99, 99, 0), (40, 0, 99, 40), (40, 1, 99, 40), (40, 3, 99, 22), (40, 99, 25, 15)],
+)
+def test_many_rows_are_counted_ahead_until_they_are_asked_for(
+    make_voting, X, dense_scores, assert_best, searched, monkeypatch, rows, looks, most, left
+):
+    monkeypatch.setattr(neighbours, "_AHEAD_ROWS", most)
+    model, chosen, calls = make_voting(), np.arange(rows) % 13, itertools.count()
+    model._voters.expect(as_features(X[chosen]), lambda: next(calls) >= looks)
+    for counted in (left, rows):  # what was kept serves once
+        searched.clear()
+        assert_best(model.predict(X[chosen]), dense_scores(model, X)[chosen], 5)
+        assert sum(searched) == counted
+
+
+@pytest.mark.parametrize("change", ["order", "values", "fewer"])
+def test_other_rows_do_not_get_what_was_counted_ahead(
+    make_voting, X, dense_scores, assert_best, searched, change
+):
+    model, expected = make_voting(), as_features(X[np.arange(26) % 13])
+    model._voters.expect(expected, lambda: False)
+    other = {"order": expected[::-1], "values": -expected, "fewer": expected[:25]}[change]
+    searched.clear()
+    assert_best(model.predict(other), dense_scores(model, other), 5)
+    assert sum(searched) == other.shape[0]
 
 
 def test_shards_and_tables_give_the_same_answers(voting, X, dense_scores, assert_best, tmp_path):

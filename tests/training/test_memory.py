@@ -1,5 +1,6 @@
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from jslide.data.dataset import Dataset
 from jslide.data.matrices import with_width
 from jslide.data.xmc import read_xmc
 from jslide.errors import ConfigError
-from jslide.inference.neighbours import Voters
 from jslide.settings import parse_assignments
 from jslide.training import memory
 from jslide.training.defaults import resolve
@@ -27,15 +27,14 @@ def check(job):
     return memory.check(make_plan(config, job.data), job.data, config)
 
 
-def test_the_vote_moves_in_during_training_only_if_there_is_much_room(make_job, free, monkeypatch):
-    expected = []
-    monkeypatch.setattr(Voters, "expect", lambda _, rows: expected.append(rows))
-    job = make_job(neighbours=5, epochs=1, test=make_job().data)
-    needed = memory.needed_bytes(make_plan(resolve(job.config, job.data), job.data))
-    for times, wanted in ((3, []), (5, [job.test.labels.shape[0]])):
-        free(times * needed)
-        train(job)
-        assert expected == wanted
+def test_room_for_the_vote_leaves_out_what_other_programs_hold(make_job, monkeypatch):
+    job, stats = make_job(), {"bytes_limit": 80 << 30, "bytes_in_use": 0}
+    plan = make_plan(resolve(job.config, job.data), job.data)
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    monkeypatch.setattr(memory.jax, "local_devices", lambda: [card])
+    for left, is_roomy in ((2 << 30, False), (70 << 30, True)):
+        monkeypatch.setattr(memory, "_card_free_bytes", lambda left=left: left)
+        assert memory.is_roomy(plan) == is_roomy
 
 
 @pytest.mark.parametrize(
