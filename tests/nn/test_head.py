@@ -191,12 +191,13 @@ def test_other_kinds_of_key(key):
 
 def test_x64_mode(lower_for_cuda):
     wanted = step(head := make(sampler=SAMPLER), HIDDEN, ONE, MASK)[1]
+    one, mask = ONE.copy(), MASK.copy()  # JAX may still hold the shared arrays as int32, from another test
     with jax.enable_x64():
-        after, loss, gradient = step(head, HIDDEN.astype(np.float64), ONE, MASK)
+        after, loss, gradient = step(head, HIDDEN.astype(np.float64), one, mask)
         close(loss, wanted)
-        assert lower_for_cuda(step, head, HIDDEN, ONE, MASK)
+        assert lower_for_cuda(step, head, HIDDEN, one, mask)
         assert gradient.dtype == jnp.float64
-        assert np.isnan(step(head, HIDDEN.astype(np.float64), ONE + 2**32, MASK)[1])
+        assert np.isnan(step(head, HIDDEN.astype(np.float64), one + 2**32, mask)[1])
         chex.assert_trees_all_equal_dtypes(after, head, jax.eval_shape(lambda: make(sampler=SAMPLER)))
         assert jax.eval_shape(lambda h: head.top_k(h, 1), HIDDEN.astype(np.float64))[0].dtype == jnp.int32
 
