@@ -110,6 +110,11 @@ def with_neighbours(extras: Mapping[str, Any], neighbours: int) -> dict[str, Any
     return dict(extras)
 
 
+def repays_device(features: csr_matrix) -> bool:
+    """Whether so many rows would move the search to an accelerator."""
+    return bool(features.shape[0] >= _HOST_ROWS)
+
+
 class Voters:
     """A model's training rows. Threads may share them."""
 
@@ -148,16 +153,16 @@ class Voters:
         return itertools.chain(ready, self._count(rest, self._device_for(rest.shape[0])))
 
     def expect(self, features: csr_matrix, is_asked: Callable[[], bool]) -> None:
-        """If so many rows would move the search to an accelerator, counts their bonuses until `is_asked()`.
+        """If the rows repay an accelerator, counts their bonuses there until `is_asked()`.
 
         They are kept for the next call of `bonuses`, in case it starts with the same rows.
         """
-        if features.shape[0] < _HOST_ROWS or is_asked():
+        if not repays_device(features) or is_asked():
             return
         with self._lock:
             self._move()
         if self._device:
-            first = rows_between(features, 0, min(features.shape[0], _AHEAD_ROWS))
+            first = rows_between(features, 0, _AHEAD_ROWS)
             ready = list(itertools.takewhile(lambda _: not is_asked(), self._count(first, self._device)))
             self._ahead = rows_between(first, 0, sum(block.shape[0] for block in ready)), ready
 

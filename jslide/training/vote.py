@@ -11,7 +11,7 @@ from typing import Any
 from jslide.data.dataset import Dataset
 from jslide.data.matrices import with_width
 from jslide.data.schema import Schema
-from jslide.inference.neighbours import Voters, keep_rows
+from jslide.inference.neighbours import Voters, keep_rows, repays_device
 from jslide.training import memory
 from jslide.training.plan import Plan
 from jslide.training.retraining import Lessons
@@ -27,7 +27,8 @@ def preparing_vote(
     def prepare() -> tuple[dict[str, Any], Voters | None]:
         extras = keep_rows(lessons.data, neighbours, lessons.row_weights)
         voters = Voters.from_extras(extras, schema)
-        if voters and scored_next and memory.is_roomy(plan):
+        # The room comes last, since finding it out may start another program.
+        if voters and scored_next and repays_device(scored_next.features) and memory.is_roomy(plan):
             # A fault here would cost the model. Scoring will meet it again, while the model is saved.
             with contextlib.suppress(Exception):
                 voters.expect(with_width(scored_next.features, schema.features), ended.is_set)

@@ -125,12 +125,9 @@ def test_blocks_and_threads_change_nothing(make_voting, X, dense_scores, assert_
 
 @pytest.mark.parametrize("free", [10**6, 10**11])
 def test_many_rows_move_the_search_to_a_device_with_room(
-    make_voting, X, dense_scores, assert_best, monkeypatch, free
+    make_voting, X, dense_scores, assert_best, searched, monkeypatch, free
 ):
     monkeypatch.setattr(device_index, "free_bytes", lambda: free)
-    monkeypatch.setattr(device_index, "_MOST_ROWS", 9)
-    monkeypatch.setattr(neighbours, "_BLOCK_ROWS", 7)
-    monkeypatch.setattr(neighbours, "_HOST_ROWS", 20)
     model = make_voting()
     for moved in (False, free > 10**6):
         assert_best(model.predict(X), dense_scores(model, X), 5)
