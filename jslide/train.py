@@ -148,6 +148,8 @@ def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Confi
         )
     # Detected columns stay unset, or a run repeated from config.toml would require them of every file.
     inherited = {key: getattr(options, key) for key in INHERITED_KEYS if key not in schema.detected}
+    if "weights_dtype" not in given:
+        inherited["weights_dtype"] = earlier.weights["label_table"].dtype.name
     return dataclasses.replace(config, **network, **inherited, scale=config.scale or shape.scale)
 
 

@@ -19,6 +19,13 @@ def private_cache(tmp_path_factory):
     os.environ["JSLIDE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture
+def quiet_command(monkeypatch):
+    """For a command that is run in this process: it leaves JAX's settings alone, and draws no picture."""
+    monkeypatch.setattr("jslide.train.prepare_jax", lambda cache: None)
+    monkeypatch.setattr("jslide.training.picture.draw", lambda *_: None)
+
+
 @pytest.fixture(params=["xla", "kernel"])
 def backend(request):
     """Runs the test on XLA, and on the kernels: for real on a GPU that supports them, else interpreted."""
