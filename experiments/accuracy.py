@@ -17,9 +17,9 @@ from typing import Any
 
 from folders import read_folder
 
-from jslide.command import prepare_jax
-from jslide.config import Config
-from jslide.settings import parse_assignments
+from jslide.cli.jax_setup import prepare_jax
+from jslide.config.files import parse_assignments
+from jslide.config.keys import Config
 
 RESULTS = Path(__file__).parent / "results"
 SAMPLERS: dict[str, dict[str, Any]] = {"lsh": {}, "uniform": {"tables": 0}, "full": {"sampler": "full"}}

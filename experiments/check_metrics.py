@@ -15,8 +15,8 @@ import numpy as np
 from napkinxc import metrics as theirs
 
 from jslide import read_xmc
-from jslide.data.matrices import with_width
 from jslide.inference.metrics import Scorer
+from jslide.io.matrices import with_width
 
 K = 10
 PROPENSITIES = ((0.55, 1.5), (0.6, 2.6), (0.5, 0.4))

@@ -17,10 +17,10 @@ from pathlib import Path
 import jax
 from folders import read_folder
 
-from jslide.config import Config
+from jslide.config.files import parse_assignments
+from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.inference.metrics import evaluate
-from jslide.settings import parse_assignments
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
 from jslide.training.loop import Job, train

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from jslide.data.dataset import Dataset
-from jslide.data.options import ReadOptions
 from jslide.data.schema import Schema
 from jslide.data.sources import read_labelled, read_training
+from jslide.io.options import ReadOptions
 
 
 def split_file(folder: Path, split: str) -> Path:

@@ -29,10 +29,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from shaped import SHAPES, write_shaped
 
-from jslide.data import cache, parallel
-from jslide.data.matrices import offsets_of
-from jslide.data.options import ReadOptions
 from jslide.data.sources import read_training
+from jslide.io import cache, parallel
+from jslide.io.matrices import offsets_of
+from jslide.io.options import ReadOptions
 
 WORDS = 300_000
 CHUNK_ROWS = 250_000

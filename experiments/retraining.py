@@ -19,16 +19,16 @@ from pathlib import Path
 import numpy as np
 from folders import split_file
 
-from jslide.config import Config
+from jslide import read_xmc
+from jslide.config.files import parse_assignments
+from jslide.config.keys import Config
 from jslide.data.dataset import Dataset, take_rows
-from jslide.data.matrices import with_width
 from jslide.data.schema import Schema
-from jslide.data.xmc import read_xmc
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model
 from jslide.inference.neighbours import keep_rows
-from jslide.inference.storage import Saved
-from jslide.settings import parse_assignments
+from jslide.io.matrices import with_width
+from jslide.saved.folder import Saved
 from jslide.training.loop import Job, train
 
 

@@ -19,11 +19,11 @@ from accuracy import SAMPLERS
 from folders import read_folder
 
 import jslide
-from jslide.command import prepare_jax
-from jslide.config import Config
+from jslide.cli.jax_setup import prepare_jax
+from jslide.config.files import parse_assignments
+from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.inference.metrics import evaluate
-from jslide.settings import parse_assignments
 from jslide.training.loop import Job, train
 from jslide.training.plan import make_plan
 

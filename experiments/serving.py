@@ -17,10 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from jslide.command import prepare_jax, run_command
-from jslide.data.parallel import thread_count
+from jslide.cli.jax_setup import prepare_jax
+from jslide.cli.process import run_command
 from jslide.data.sources import read_labelled
 from jslide.inference.metrics import Scorer
+from jslide.io.parallel import thread_count
 
 K = 5
 

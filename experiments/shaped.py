@@ -21,8 +21,8 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.dataset import Dataset
-from jslide.data.matrices import RowStack, as_indicator, make_csr, offsets_of
-from jslide.data.parallel import thread_count
+from jslide.io.matrices import RowStack, as_indicator, make_csr, offsets_of
+from jslide.io.parallel import thread_count
 
 Chunk = TypeVar("Chunk")
 

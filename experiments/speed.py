@@ -29,11 +29,11 @@ from scipy import sparse
 from shaped import SHAPES, make_shaped
 from top_k import milliseconds
 
-from jslide.command import prepare_jax
-from jslide.config import Config
+from jslide.cli.jax_setup import prepare_jax
+from jslide.config.files import parse_assignments, read_settings_file
+from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.ops.backend import use_backend
-from jslide.settings import parse_assignments, read_settings_file
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
 

@@ -24,11 +24,11 @@ import numpy as np
 from accuracy import SAMPLERS
 from folders import read_folder
 
-from jslide.command import prepare_jax
-from jslide.config import Config
+from jslide.cli.jax_setup import prepare_jax
+from jslide.config.files import parse_assignments
+from jslide.config.keys import Config
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model
-from jslide.settings import parse_assignments
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
 from jslide.training.loop import Job, epoch_rates, train

@@ -6,21 +6,11 @@ The names in `__all__` are the public ones. Each is imported at its first use, s
 from __future__ import annotations
 
 import importlib
-import signal
-import sys
 from typing import Any
-
-# While `python -m jslide.NAME` imports, Ctrl-C ends it with no traceback. `run_command` then takes over.
-if (
-    sys.argv[:1] == ["-m"]
-    and sys.orig_argv[-len(sys.argv) :][0].removeprefix("-m").startswith("jslide.")
-    and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-):
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 _HOMES = {
     "errors": "ConfigError DataError DivergedError InputError ModelError",
-    "data.xmc": "read_xmc",
+    "data.loading": "read_xmc",
     "inference.model": "Model load",
     "estimator": "SlideClassifier",
     "nn.head": "SampledHead",
@@ -28,7 +18,7 @@ _HOMES = {
     "nn.losses": "decoupled_loss softmax_loss",
     "nn.scoring": "score",
     "nn.updates": "apply_rows merge_rows",
-    "optim": "RowAdam",
+    "nn.row_adam": "RowAdam",
     "ops.sparse": "PAD RowGrad SparseRows",
     "ops.backend": "use_backend",
     "lsh.active": "Active Sampler active_set",

@@ -35,3 +35,8 @@ class ModelError(InputError):
 
 class DivergedError(InputError):
     """The loss or the weights stopped being finite."""
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Such as "1 row" and "1,024 rows"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -13,13 +13,13 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jslide.config import FILE_KEYS, Config
-from jslide.data.arrays import as_features
+from jslide.config.keys import FILE_KEYS, Config
 from jslide.data.dataset import Dataset
 from jslide.data.label_forms import LabelForm, read_labels
-from jslide.data.matrices import make_csr, offsets_of
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError
+from jslide.io.arrays import as_features
+from jslide.io.matrices import make_csr, offsets_of
 
 _SHARED_KEYS = ("hidden", "epochs", "batch_size", "learning_rate", "dropout", "active_labels")
 _FIRST_FETCH = 8  # labels a row. Rows that have more above the threshold are asked again

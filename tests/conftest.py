@@ -22,7 +22,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def quiet_command(monkeypatch):
     """For a command that is run in this process: it leaves JAX's settings alone, and draws no picture."""
-    monkeypatch.setattr("jslide.train.prepare_jax", lambda cache: None)
+    monkeypatch.setattr("jslide.cli.train.prepare_jax", lambda cache: None)
     monkeypatch.setattr("jslide.training.picture.draw", lambda *_: None)
 
 

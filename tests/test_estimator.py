@@ -14,9 +14,9 @@ from sklearn.pipeline import make_pipeline
 import jslide
 from jslide import ConfigError, DataError, SlideClassifier
 from jslide.data.dataset import Dataset
-from jslide.data.options import ReadOptions
 from jslide.data.sources import read_labelled, read_training
 from jslide.data.synthetic import write_xmc
+from jslide.io.options import ReadOptions
 
 # Every fit has these shapes, so that all share their compiled programs.
 CLASSES = 12

@@ -1,1 +1,1 @@
-"""Files to CSR matrices to fixed-shape batches. Nothing here imports JAX."""
+"""Data sets: from what the readers give to numbered features and labels. No JAX."""

@@ -13,13 +13,12 @@ from scipy.sparse import csr_matrix
 
 from jslide.data.corpus import Corpus, Named
 from jslide.data.dataset import Dataset
-from jslide.data.matrices import make_csr, renumber, with_width
-from jslide.data.options import ReadOptions
 from jslide.data.schema import Schema
 from jslide.data.tfidf import fit_featurizer
 from jslide.data.words import positions_in
-from jslide.errors import DataError
-from jslide.wording import counted
+from jslide.errors import DataError, counted
+from jslide.io.matrices import make_csr, renumber, with_width
+from jslide.io.options import ReadOptions
 
 logger = logging.getLogger("jslide")
 

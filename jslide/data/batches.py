@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.parallel import ordered_map
+from jslide.io.parallel import ordered_map
 
 _DEVIATIONS = 2.5  # a batch total is above its mean by this much in about one batch of 160
 _ALIGNMENT = 64

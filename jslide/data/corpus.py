@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
-from jslide.data.matrices import RowStack, as_indicator, make_csr, offsets_of, row_slices
-from jslide.data.parallel import ordered_map
-from jslide.data.records import Columns, RecordReader, Records
 from jslide.data.words import count_terms
+from jslide.io.matrices import RowStack, as_indicator, make_csr, offsets_of, row_slices
+from jslide.io.parallel import ordered_map
+from jslide.io.records import Columns, RecordReader, Records
 
 
 class Named(NamedTuple):

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_matrix
 
-# The most rows, columns or stored values of a matrix. Ids stay below it, which leaves it free as the pad id.
-MAX_SIZE = 2**31 - 1
 SMALL_ROWS, FEW_LABELS = 25_000, 8192
 
 

@@ -13,11 +13,10 @@ from urllib.parse import unquote
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.matrices import as_indicator, make_csr
 from jslide.data.schema import Schema
-from jslide.data.streams import TextFile
-from jslide.errors import DataError
-from jslide.wording import counted
+from jslide.errors import DataError, counted
+from jslide.io.matrices import as_indicator, make_csr
+from jslide.io.streams import TextFile
 
 logger = logging.getLogger("jslide")
 

@@ -12,8 +12,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import column_or_1d
 
-from jslide.data.matrices import as_indicator, check_size, keep_values, make_csr, offsets_of
 from jslide.errors import DataError
+from jslide.io.matrices import as_indicator, check_size, keep_values, make_csr, offsets_of
 
 _FORMS = "Give a 0/1 matrix [rows, labels], a list of ids or names for each row, or one label a row."
 _ROW_TYPES = (list, tuple, set, frozenset, np.ndarray)

@@ -4,21 +4,42 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
-from jslide.data.cache import Entry, cached
 from jslide.data.corpus import Corpus, Named, read_corpus
 from jslide.data.dataset import Dataset
-from jslide.data.formats import detect_format, open_records
-from jslide.data.matrices import make_csr
-from jslide.data.options import ID_FORMATS, ReadOptions
-from jslide.data.pairs import labelled_paths, read_pair
-from jslide.data.records import Columns
-from jslide.data.streams import TextFile
-from jslide.data.xmc import XmcReader
+from jslide.io.cache import Entry, cached
+from jslide.io.formats import detect_format, open_records
+from jslide.io.matrices import make_csr
+from jslide.io.options import ID_FORMATS, ReadOptions
+from jslide.io.pairs import labelled_paths, read_pair
+from jslide.io.records import Columns
+from jslide.io.streams import TextFile
+from jslide.io.xmc import XmcReader
+
+_SIDES, _PARTS = ("features", "labels"), ("data", "indices", "indptr")
+
+
+def read_xmc(path: str | os.PathLike[str]) -> Dataset:
+    """Reads `label,label feature:value ...` rows, with or without a `rows features labels` header.
+
+    Ids start at 0. The values of a repeated feature are added up.
+
+    Args:
+        path: A file, compressed or not, or a pipe. "-" is standard input.
+
+    Returns:
+        The rows, whose `features` and `labels` are SciPy CSR matrices.
+
+    Raises:
+        DataError: At the first faulty line.
+    """
+    with TextFile(path) as file:
+        return Dataset(*XmcReader(file).read())
 
 
 def load_labelled(source: str, options: ReadOptions) -> Dataset | Corpus:
@@ -33,53 +54,39 @@ def load_labelled(source: str, options: ReadOptions) -> Dataset | Corpus:
 
 def _parse(paths: tuple[str, ...], options: ReadOptions) -> Dataset | Corpus:
     if len(paths) == 2:
-        return read_pair(paths[0], paths[1], options)
+        return Dataset(*read_pair(paths[0], paths[1], options))
     with TextFile(paths[0], options.encoding) as file:
         format = detect_format(file, options, labelled=True)
         if format in ID_FORMATS:
-            return XmcReader(file).read()
+            return Dataset(*XmcReader(file).read())
         return read_corpus(open_records(file, format, options, labelled=True), options.ngrams)
 
 
 def _pack(data: Dataset | Corpus) -> Entry:
-    entry = Entry({}, {})
+    facts: dict[str, Any]
     if isinstance(data, Dataset):
-        _put_matrix(entry, "features", data.features)
-        _put_matrix(entry, "labels", data.labels)
-        entry.facts["dataset"] = [data.declared, data.largest_feature_line, data.largest_label_line]
-        return entry
-    for key, (matrix, names) in (("features", data.counts), ("labels", data.labels)):
-        _put_matrix(entry, key, matrix)
-        _, offsets, text = names.buffers()
-        entry.arrays[f"{key}.name_offsets"] = np.frombuffer(offsets, np.int64, len(names) + 1)
-        entry.arrays[f"{key}.names"] = np.frombuffer(text, np.uint8)
-    entry.facts["columns"] = data.columns
-    return entry
+        matrices, arrays = (data.features, data.labels), {}
+        facts = {"dataset": [data.declared, data.largest_feature_line, data.largest_label_line]}
+    else:
+        matrices, facts = (data.counts.matrix, data.labels.matrix), {"columns": data.columns}
+        arrays = {"terms": data.counts.names, "label_names": data.labels.names}
+    for side, matrix in zip(_SIDES, matrices, strict=True):
+        facts[side] = int(matrix.shape[1])
+        arrays |= {f"{side}.{part}": pa.array(getattr(matrix, part)) for part in _PARTS}
+    return Entry(facts, arrays)
 
 
 def _unpack(entry: Entry) -> Dataset | Corpus:
-    features, labels = _get_matrix(entry, "features"), _get_matrix(entry, "labels")
-    if "dataset" in entry.facts:
-        return Dataset(features, labels, *entry.facts["dataset"])
-    text, label, key = entry.facts["columns"]
-    return Corpus(
-        Named(features, _get_names(entry, "features")),
-        Named(labels, _get_names(entry, "labels")),
-        Columns(tuple(text), label, key),
-    )
+    """The matrices are read-only, since the cache may have them mapped, or be writing them."""
+    facts, arrays = entry
 
+    def matrix(side: str) -> csr_matrix:
+        values, ids, offsets = (arrays[f"{side}.{part}"].to_numpy() for part in _PARTS)
+        return make_csr(values, ids, offsets, facts[side])
 
-def _put_matrix(entry: Entry, key: str, matrix: csr_matrix) -> None:
-    entry.facts[key] = int(matrix.shape[1])
-    for part in ("data", "indices", "indptr"):
-        entry.arrays[f"{key}.{part}"] = np.ascontiguousarray(getattr(matrix, part))
-
-
-def _get_matrix(entry: Entry, key: str) -> csr_matrix:
-    values, ids, offsets = (entry.arrays[f"{key}.{part}"] for part in ("data", "indices", "indptr"))
-    return make_csr(values, ids, offsets, entry.facts[key])
-
-
-def _get_names(entry: Entry, key: str) -> pa.Array:
-    offsets, text = (pa.py_buffer(entry.arrays[f"{key}.{part}"]) for part in ("name_offsets", "names"))
-    return pa.Array.from_buffers(pa.large_string(), entry.facts[key], [None, offsets, text])
+    features, labels = map(matrix, _SIDES)
+    if "dataset" in facts:
+        return Dataset(features, labels, *facts["dataset"])
+    text, label, key = facts["columns"]
+    columns = Columns(tuple(text), label, key)
+    return Corpus(Named(features, arrays["terms"]), Named(labels, arrays["label_names"]), columns)

@@ -21,10 +21,10 @@ from typing import Any
 
 import numpy as np
 
-from jslide.data.dataset import MAX_SIZE
-from jslide.data.options import DETECTABLE_KEYS, MAX_NGRAMS, Reading, ReadOptions, read_settings
 from jslide.data.tfidf import Featurizer
 from jslide.errors import ModelError
+from jslide.io.matrices import MAX_SIZE
+from jslide.io.options import DETECTABLE_KEYS, MAX_NGRAMS, Reading, ReadOptions, read_settings
 
 VERSION = 1
 

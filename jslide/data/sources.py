@@ -14,21 +14,20 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data import alignment
-from jslide.data.columns import fold
 from jslide.data.corpus import Corpus
 from jslide.data.dataset import Dataset
 from jslide.data.exclusions import read_exclusions
-from jslide.data.formats import detect_format, looks_like_ids, open_records
 from jslide.data.loading import load_labelled
-from jslide.data.matrices import row_slices, with_width
-from jslide.data.options import COLUMN_KEYS, DETECTABLE_KEYS, ID_FORMATS, Reading, ReadOptions, read_settings
-from jslide.data.pairs import is_binary, read_binary, split_source
-from jslide.data.records import Columns
 from jslide.data.schema import Schema
-from jslide.data.streams import TextFile, check_file, display_name, is_regular
-from jslide.data.xmc import XmcReader
-from jslide.errors import DataError
-from jslide.wording import counted
+from jslide.errors import DataError, counted
+from jslide.io.columns import fold
+from jslide.io.formats import detect_format, looks_like_ids, open_records
+from jslide.io.matrices import row_slices, with_width
+from jslide.io.options import COLUMN_KEYS, DETECTABLE_KEYS, ID_FORMATS, Reading, ReadOptions, read_settings
+from jslide.io.pairs import is_binary, read_binary, split_source
+from jslide.io.records import Columns
+from jslide.io.streams import TextFile, check_file, display_name, is_regular
+from jslide.io.xmc import XmcReader
 
 __all__ = ["Block", "check_readable", "read_exclusions", "read_labelled", "read_training", "stream_rows"]
 

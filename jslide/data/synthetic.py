@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jslide.data.dataset import Dataset
-from jslide.data.matrices import as_indicator, make_csr, offsets_of
+from jslide.io.matrices import as_indicator, make_csr, offsets_of
 
 GROUP_SIZE = 5  # the labels of a row all come from one group
 OWNED = 6  # features that each label, and each group, owns

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
-from jslide.data.matrices import make_csr, renumber, row_slices
 from jslide.data.words import count_terms, positions_in
 from jslide.errors import DataError
+from jslide.io.matrices import make_csr, renumber, row_slices
 
 logger = logging.getLogger("jslide")
 

@@ -22,6 +22,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from jslide.errors import DataError
+from jslide.io.atomic import replacing
 
 PARTS = {"data.noun": "n", "data.verb": "v", "data.adj": "a", "data.adv": "r"}
 _REMEDY = "Give /usr/share/wordnet (apt install wordnet-base), or Princeton's WordNet-3.0.tar.gz."
@@ -137,10 +138,8 @@ def _pairs(row: Synset, terms: dict[str, tuple[int, float]]) -> str:
 
 
 def _write(path: Path, lines: Iterable[str]) -> None:
-    partial = path.with_name(f"{path.name}.partial")  # an interrupted run must leave no short file
-    with open(partial, "w", encoding="utf-8", newline="\n") as file:
+    with replacing(path) as partial, open(partial, "w", encoding="utf-8", newline="\n") as file:
         file.writelines(f"{line}\n" for line in lines)
-    partial.replace(path)
 
 
 def main(arguments: list[str] | None = None) -> None:

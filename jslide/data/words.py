@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
-from jslide.data.matrices import make_csr, offsets_of
+from jslide.io.matrices import make_csr, offsets_of
 
 # Scripts that are written without spaces, and pictographs: each character is a word.
 _STANDS_ALONE = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{So}])"

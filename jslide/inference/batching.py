@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.batches import network_inputs
-from jslide.data.matrices import rows_between
+from jslide.io.matrices import rows_between
 from jslide.ops.sparse import PAD, SparseRows
 
 _LEAST_ROW_ENTRIES = 128

@@ -7,9 +7,9 @@ import itertools
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.matrices import RowStack, keep_values, make_csr, offsets_of, rows_between
-from jslide.data.parallel import ordered_map
 from jslide.inference.row_index import RowIndex, largest, lists_of
+from jslide.io.matrices import RowStack, keep_values, make_csr, offsets_of, rows_between
+from jslide.io.parallel import ordered_map
 
 _LEAST_CUE = 0.05
 _MOST_LABELS = 8  # for each feature

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.matrices import make_csr, offsets_of
 from jslide.inference.batching import bucket
 from jslide.inference.placement import free_bytes
 from jslide.inference.row_index import RowIndex, plan_reads
+from jslide.io.matrices import make_csr, offsets_of
 from jslide.ops.sparse import PAD, take
 
 _MOST_ROWS = 1024

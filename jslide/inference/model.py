@@ -14,23 +14,24 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jslide.config import check_value
-from jslide.data.arrays import as_features
-from jslide.data.matrices import with_width
+from jslide.config.keys import check_value
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError, ModelError
-from jslide.inference import placement, programs, storage
+from jslide.inference import placement, programs
 from jslide.inference.batching import Batch, bucket
 from jslide.inference.neighbours import Voters, with_neighbours
 from jslide.inference.pipeline import Then, run_batches
 from jslide.inference.requests import as_exclusions, as_label_ids, check_k, check_search
 from jslide.inference.shortlists import Shortlister, choose_shortlister
+from jslide.io.arrays import as_features
+from jslide.io.matrices import with_width
 from jslide.nn.architecture import ROW_WEIGHTS, Architecture
 from jslide.ops.backend import uses_kernels
 from jslide.ops.gather import TINY_SQUARE
 from jslide.ops.label_vectors import LabelVectors
 from jslide.ops.shards import make_mesh
 from jslide.ops.sparse import PAD
+from jslide.saved import folder as storage
 
 logger = logging.getLogger("jslide")
 

@@ -15,12 +15,12 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.dataset import Dataset, is_small
-from jslide.data.matrices import make_csr, rows_between
-from jslide.data.parallel import MAX_THREADS, ordered_map
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError
 from jslide.inference.cues import build_cues, strongest_cues
 from jslide.inference.row_index import RowIndex, build_index, largest, nearest_rows
+from jslide.io.matrices import make_csr, rows_between
+from jslide.io.parallel import MAX_THREADS, ordered_map
 
 if TYPE_CHECKING:
     from jslide.inference.device_index import DeviceIndex

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jslide.data.matrices import rows_between
 from jslide.inference import programs
 from jslide.inference.batching import Batch, batches
 from jslide.inference.neighbours import Voters
+from jslide.io.matrices import rows_between
 from jslide.nn.architecture import Architecture
 from jslide.ops.shards import can_queue
 from jslide.ops.sparse import PAD

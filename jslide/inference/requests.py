@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jslide.data.matrices import as_indicator, keep_values, make_csr, offsets_of, with_width
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError
+from jslide.io.matrices import as_indicator, keep_values, make_csr, offsets_of, with_width
 
 SEARCHES = ("exact", "tables")
 _EXCLUDE = "Give a sparse [rows, labels] matrix, or a list of label ids or names for each row."

@@ -15,8 +15,8 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.batches import network_inputs
-from jslide.data.matrices import RowStack, make_csr, offsets_of, rows_between
-from jslide.data.parallel import ordered_map
+from jslide.io.matrices import RowStack, make_csr, offsets_of, rows_between
+from jslide.io.parallel import ordered_map
 
 _BLOCK_VALUES = 1 << 20
 _SHARE_BITS = 16  # of a posting's value, which only picks the rows to compare

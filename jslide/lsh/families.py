@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from jslide.config.digits import bucket_count, most_digits, wta_base
 from jslide.errors import ConfigError
-from jslide.lsh.digits import bucket_count, most_digits, wta_base
 from jslide.lsh.family import HashFamily
 from jslide.lsh.minhash import MinHash
 from jslide.lsh.simhash import SimHash

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax
 
-from jslide.lsh.digits import check_digits
+from jslide.config.digits import check_digits
 from jslide.ops import noise
 from jslide.ops.minhash import minhash_codes
 

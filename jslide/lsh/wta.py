@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jslide.lsh.digits import bucket_count, check_digits, wta_base
+from jslide.config.digits import bucket_count, check_digits, wta_base
 from jslide.ops import noise
 from jslide.ops.wta import wta_codes
 

@@ -17,12 +17,12 @@ from jslide.lsh.full import FullSampler
 from jslide.lsh.shared import SharedSampler
 from jslide.nn.gradients import head_gradients
 from jslide.nn.losses import Loss, decoupled_loss
+from jslide.nn.row_adam import RowAdam
 from jslide.nn.row_table import RowTable, next_key
 from jslide.nn.targets import as_positives
 from jslide.ops import noise
 from jslide.ops.sparse import PAD, RowGrad
 from jslide.ops.top_k import top_k
-from jslide.optim import RowAdam
 
 _NEGATIVES = 8192
 _QUERIES = 128  # recent hidden vectors: enough to place their mean direction

@@ -8,11 +8,11 @@ import numpy as np
 from flax import nnx
 
 from jslide.errors import ConfigError, DataError
+from jslide.nn.row_adam import RowAdam, to_dense
 from jslide.nn.targets import as_ids
 from jslide.nn.updates import apply_rows, check_optimizer, merge_rows
 from jslide.ops.embedding import embed, embed_gradient
 from jslide.ops.sparse import PAD, RowGrad, SparseRows, take
-from jslide.optim import RowAdam, to_dense
 
 
 class RowTable(nnx.Module):

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslide import optim
 from jslide.errors import ConfigError, DataError
+from jslide.nn import row_adam as optim
+from jslide.nn.row_adam import RowAdam, RowAdamState
 from jslide.nn.targets import as_ids
 from jslide.ops.sparse import RowGrad
-from jslide.optim import RowAdam, RowAdamState
 
 
 def apply_rows(

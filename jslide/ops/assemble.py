@@ -23,7 +23,7 @@ class RowQueue(NamedTuple):
 def assemble(queue: RowQueue, window: jax.Array, rows: int, capacity: int) -> SparseRows:
     """The queued rows from `window[0]` up to `window[1]`, which must fit, and then empty rows."""
     if uses_kernels():
-        from jslide.ops.kernels import assemble as kernel
+        from jslide.ops.triton import assemble as kernel
 
         return kernel.assemble(queue, window, rows, capacity)
     first, stop = window[0], window[1]

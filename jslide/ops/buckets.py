@@ -21,7 +21,7 @@ def fill_buckets(
     labels = codes.shape[0]
     first = noise.below(key, (), labels)
     if uses_kernels():
-        from jslide.ops.kernels import buckets as kernel
+        from jslide.ops.triton import buckets as kernel
 
         return kernel.fill_buckets(first, codes, buckets, capacity)
     places = jnp.arange(labels, dtype=jnp.int32)

@@ -14,7 +14,7 @@ def first_places(ids: jax.Array, size: int) -> jax.Array:
     if not ids.size:
         return ids
     if uses_kernels():
-        from jslide.ops.kernels import duplicates
+        from jslide.ops.triton import duplicates
 
         return duplicates.first_places(ids, size)
     places = jnp.arange(ids.shape[0], dtype=jnp.int32)

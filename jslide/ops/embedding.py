@@ -25,7 +25,7 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
     if is_nearly_dense(rows.row_count, len(rows.ids), len(table)):
         return jnp.dot(_as_matrix(rows, len(table)), table.astype(jnp.float32), precision="highest")
     if uses_kernels():
-        from jslide.ops.kernels import embedding
+        from jslide.ops.triton import embedding
 
         return embedding.embed(table, rows)
     values = jnp.where(rows.ids == PAD, 0, rows.values)
@@ -43,7 +43,7 @@ def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> Ro
     is_first = first == jnp.arange(first.shape[0], dtype=jnp.int32)
     terms = gradient.at[rows.rows].get(mode="clip") * rows.values[:, None]
     if uses_kernels():
-        from jslide.ops.kernels import embedding
+        from jslide.ops.triton import embedding
 
         # Nothing is zeroed, and only repeats need atomics. XLA's are faster, since Pallas's fence.
         sums, first = embedding.first_terms(rows, is_first, gradient), jnp.where(is_first, PAD, first)

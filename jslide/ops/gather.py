@@ -19,7 +19,7 @@ def inverse_lengths(vectors: jax.Array) -> jax.Array:
 def gather_rows(table: jax.Array, ids: jax.Array, dtype: jnp.dtype, unit: bool) -> jax.Array:
     """`table[ids]` in `dtype`, zero for `PAD`, and scaled to length 1 if `unit`."""
     if uses_kernels():
-        from jslide.ops.kernels import gather
+        from jslide.ops.triton import gather
 
         return gather.gather_rows(table, ids, dtype, inverse_lengths if unit else None)
     rows = take(table, ids).astype(jnp.float32)

@@ -22,7 +22,7 @@ def gather_dot(hidden: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array
         return jnp.zeros(ids.shape, jnp.float32)
     hidden = hidden.astype(jnp.float32)
     if uses_kernels():
-        from jslide.ops.kernels import gather_dot as kernels
+        from jslide.ops.triton import gather_dot as kernels
 
         return kernels.dots(hidden, table, ids)
     return _dots(hidden, table, ids)
@@ -41,7 +41,7 @@ def _backward(inputs: _Inputs, grad: jax.Array) -> tuple[jax.Array, jax.Array, N
         return jnp.zeros_like(hidden), jnp.zeros_like(table), None
     grad = jnp.where(ids == PAD, 0, grad)
     if uses_kernels():
-        from jslide.ops.kernels import gather_dot as kernels
+        from jslide.ops.triton import gather_dot as kernels
 
         hidden_grad = kernels.hidden_grad(grad, table, ids)
         table_grad = kernels.table_grad(grad, hidden.astype(jnp.float32), ids, table.shape[0])

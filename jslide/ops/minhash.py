@@ -26,7 +26,7 @@ def minhash_codes(
         return jnp.zeros((vectors.shape[0], tables), jnp.int32)
     version, values_per_row = _codes, seeds.size * top
     if uses_kernels():
-        from jslide.ops.kernels import minhash
+        from jslide.ops.triton import minhash
 
         version, values_per_row = minhash.codes, tables
     hash_rows = functools.partial(version, seeds=seeds, top=top, base=base)

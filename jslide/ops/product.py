@@ -14,7 +14,7 @@ def product(
 ) -> jax.Array:
     """a @ b, or a.T @ b, added up in float32 and then rounded to `dtype`."""
     if uses_kernels() and a.size and b.size:
-        from jslide.ops.kernels import product as kernel
+        from jslide.ops.triton import product as kernel
 
         return kernel.product(a, b, dtype, transpose_a=transpose_a)
     return jnp.dot(a.T if transpose_a else a, b, preferred_element_type=jnp.float32).astype(dtype)

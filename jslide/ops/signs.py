@@ -17,7 +17,7 @@ def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.A
     With a `centre`, what is hashed is v / |v| - centre.
     """
     if uses_kernels():
-        from jslide.ops.kernels import signs
+        from jslide.ops.triton import signs
 
         return signs.sign_codes(vectors, planes, digits, centre)
     dtype = matmul_dtype()

@@ -40,7 +40,7 @@ def _forward(
     rounded = hidden.astype(labels.dtype)
     shift: jax.Array | float
     if bound is not None and uses_kernels():
-        from jslide.ops.kernels import softmax
+        from jslide.ops.triton import softmax
 
         shift = bound
         logits = softmax.positive_logits(rounded, labels, offsets, positives)

@@ -73,7 +73,7 @@ def best_labels(
     if not rows or not k:
         return nothing
     if uses_kernels() and k * _LEAST_LABELS_EACH <= count:
-        from jslide.ops.kernels import top_k as kernel
+        from jslide.ops.triton import top_k as kernel
 
         return kernel.best_labels(queries, vectors, k, labels)
 

@@ -20,7 +20,7 @@ def update_rows(
 ) -> Sequence[jax.Array]:
     """`arrays` are [rows, width] or [rows, 1]. Rows that `gradient` does not name are not touched."""
     if uses_kernels():
-        from jslide.ops.kernels import update
+        from jslide.ops.triton import update
 
         return update.update_rows(rule, arrays, gradient, scalars)
     ids = gradient.ids

@@ -30,7 +30,7 @@ def wta_codes(
         return jnp.zeros((vectors.shape[0], tables), jnp.int32)
     version, values_per_row = _codes, units.size
     if uses_kernels():
-        from jslide.ops.kernels import wta
+        from jslide.ops.triton import wta
 
         if centre is None:
             return wta.codes(vectors, units, donors, digits, base)

@@ -26,8 +26,8 @@ from typing import Any
 
 import jax
 
-from jslide.data.parallel import ordered_map
-from jslide.inference.storage import sync_to_disk
+from jslide.io.atomic import sync_to_disk
+from jslide.io.parallel import ordered_map
 from jslide.training import processes, resuming
 from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jslide.config import Config
+from jslide.config.keys import Config
 from jslide.data.batches import batch_capacity
 from jslide.data.dataset import FEW_LABELS, SMALL_ROWS, Dataset, is_small
 from jslide.inference.neighbours import default_neighbours

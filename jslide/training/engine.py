@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.config import Config
+from jslide.config.keys import Config
 from jslide.data.batches import network_inputs
 from jslide.data.dataset import Dataset
 from jslide.ops.shards import can_queue

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.batches import cut_batches
-from jslide.data.matrices import offsets_of
+from jslide.io.matrices import offsets_of
 from jslide.ops.assemble import RowQueue
 from jslide.training.plan import Plan
 from jslide.training.state import replicate

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jslide.errors import ConfigError
-from jslide.inference.storage import has_model
+from jslide.io.atomic import locked
+from jslide.saved.folder import has_model
 
 CONFIG, METRICS, PICTURE = "config.toml", "metrics.jsonl", "training.png"
 # The first line of CONFIG, which tells it from a user's own file of that name.
@@ -57,6 +58,15 @@ def removed_if_empty(out: Path) -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError):
             out.rmdir()
+
+
+def claimed(out: Path) -> contextlib.AbstractContextManager[None]:
+    """Makes `out`, and keeps other runs away from it."""
+    out.mkdir(parents=True, exist_ok=True)
+    busy = ConfigError(
+        f"another run is still running in {out}. Wait for it, stop it, or choose another --out."
+    )
+    return locked(out / ".run.lock", busy)
 
 
 def check_folder(out: Path, overwrite: bool, resume: bool) -> None:

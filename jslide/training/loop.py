@@ -18,15 +18,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslide.config import Config
+from jslide.config.keys import Config
 from jslide.data.dataset import Dataset, take_rows
 from jslide.data.schema import Schema
-from jslide.errors import DataError, DivergedError
+from jslide.errors import DataError, DivergedError, counted
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model
 from jslide.inference.neighbours import Voters
-from jslide.inference.storage import Saved
 from jslide.ops.backend import runnable, use_backend
+from jslide.saved.folder import Saved
 from jslide.training import memory, processes, resuming, retraining, validation
 from jslide.training.checkpoints import Checkpoints
 from jslide.training.defaults import resolve
@@ -37,7 +37,6 @@ from jslide.training.report import Report
 from jslide.training.state import inherit
 from jslide.training.validation import Weights
 from jslide.training.vote import preparing_vote
-from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 

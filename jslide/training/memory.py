@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jslide.config import Config
+from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 from jslide.inference.device_index import SCRATCH_BYTES

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jslide.config import Config
+from jslide.config.keys import Config
 from jslide.data.batches import batch_capacity
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
@@ -19,9 +19,9 @@ from jslide.lsh.full import FullSampler
 from jslide.lsh.per_row import PerRowSampler
 from jslide.lsh.shared import SharedSampler, buckets_for
 from jslide.nn.architecture import ROW_WEIGHTS, Architecture
+from jslide.nn.row_adam import RowAdam
 from jslide.ops.backend import current_backend
 from jslide.ops.shards import AXIS, make_mesh, rows_per_shard
-from jslide.optim import RowAdam
 
 logger = logging.getLogger("jslide")
 

@@ -14,13 +14,13 @@ from typing import Any
 
 import jax
 
-from jslide.config import Config
+from jslide.config.files import as_toml
+from jslide.config.keys import Config
+from jslide.errors import counted
 from jslide.lsh.full import FullSampler
-from jslide.settings import as_toml
 from jslide.training.folder import CONFIG, CONFIG_MARK, METRICS
 from jslide.training.plan import Plan
 from jslide.training.progress import Progress
-from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jslide.config import KEYS, Config
+from jslide.config.keys import BEFORE_KEY_EXISTED, KEYS, Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, ModelError
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers
@@ -27,8 +27,6 @@ FREE_KEYS = frozenset(
     | {"backend", "devices", "data_on_device", "cache", "checkpoint_seconds", "tensorboard"}
     | {"test_each_epoch", "propensity_a", "propensity_b"}
 )
-# Each key that is younger than format 1, with the value that trains as releases without it did.
-BEFORE_KEY_EXISTED: dict[str, Any] = {}
 
 
 def resumed_config(config: Config, out: Path) -> Config:

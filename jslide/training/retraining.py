@@ -16,14 +16,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from jslide.config import Config
+from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
-from jslide.data.matrices import with_width
+from jslide.errors import counted
 from jslide.inference.neighbours import kept_rows
-from jslide.inference.storage import Saved
+from jslide.io.matrices import with_width
+from jslide.saved.folder import Saved
 from jslide.training.state import with_old_rows
 from jslide.training.validation import Weights
-from jslide.wording import counted
 
 logger = logging.getLogger("jslide")
 

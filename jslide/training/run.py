@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.config import KEYS
+from jslide.config.keys import KEYS
 from jslide.data.dataset import take_rows
 from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate

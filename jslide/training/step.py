@@ -14,10 +14,10 @@ from jslide.nn.architecture import ROW_WEIGHTS
 from jslide.nn.encoder import HiddenLayers, SparseEncoder
 from jslide.nn.gradients import head_gradients
 from jslide.nn.losses import LOSSES
+from jslide.nn.row_adam import RowAdamState, apply_rows, to_dense
 from jslide.ops import noise, shards
 from jslide.ops.assemble import assemble
 from jslide.ops.sparse import PAD, RowGrad, SparseRows
-from jslide.optim import RowAdamState, apply_rows, to_dense
 from jslide.training.feed import Feed
 from jslide.training.plan import Plan
 from jslide.training.state import TrainState, stream

@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from jslide.data.dataset import Dataset
-from jslide.data.matrices import with_width
 from jslide.data.schema import Schema
 from jslide.inference.neighbours import Voters, keep_rows, repays_device
+from jslide.io.matrices import with_width
 from jslide.training import memory
 from jslide.training.plan import Plan
 from jslide.training.retraining import Lessons

@@ -1,6 +1,6 @@
 import pytest
 
-from jslide.data import cache, streams
+from jslide.io import cache, streams
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from scipy import sparse
 
 from jslide.data import batches
 from jslide.data.batches import batch_capacity, cut_batches, network_inputs
-from jslide.data.matrices import offsets_of
+from jslide.io.matrices import offsets_of
 
 LENGTHS = {
     "even": lambda rng, n: np.full(n, 7),

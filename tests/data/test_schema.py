@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from jslide.data.options import ReadOptions
 from jslide.data.schema import Schema
 from jslide.data.tfidf import Featurizer
 from jslide.errors import ModelError
+from jslide.io.options import ReadOptions
 
 FEATURIZER = Featurizer(["tea", "green tea"], np.float32([3, 4]), ngrams=2)
 TEXT = Schema(2, 2, ["a\n茶", "007"], FEATURIZER, options=ReadOptions(text_columns=("title",)))

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jslide
-from jslide.data.options import ReadOptions
 from jslide.data.schema import Schema
 from jslide.data.sources import check_readable, read_labelled, read_training, stream_rows
 from jslide.errors import DataError
+from jslide.io.options import ReadOptions
 
 DEFAULTS = ReadOptions()
 

@@ -1,5 +1,5 @@
+from jslide import read_xmc
 from jslide.data.synthetic import main, make_synthetic, write_xmc
-from jslide.data.xmc import read_xmc
 
 
 def test_a_seed_fixes_the_rows_and_a_file_keeps_them(tmp_path, as_rows):

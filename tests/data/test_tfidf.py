@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from jslide.data import matrices, streams
-from jslide.data.options import ReadOptions
 from jslide.data.sources import read_training
 from jslide.data.words import count_terms
 from jslide.errors import DataError
+from jslide.io import matrices, streams
+from jslide.io.options import ReadOptions
 
 
 @pytest.mark.parametrize("ngrams", [1, 3])

@@ -2,10 +2,10 @@ import tarfile
 
 import pytest
 
-from jslide.data.options import ReadOptions
+from jslide import read_xmc
 from jslide.data.sources import read_training
 from jslide.data.wordnet import main
-from jslide.data.xmc import read_xmc
+from jslide.io.options import ReadOptions
 
 # Made-up entries in WordNet's layout. Each noun links to the next, and the last one to the adjective.
 NOUNS = "  1 A licence line\n" + "".join(

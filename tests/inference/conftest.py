@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jslide.data.arrays import as_features
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.inference.model import Model
 from jslide.inference.neighbours import keep_rows
+from jslide.io.arrays import as_features
 from jslide.nn.architecture import Architecture
 
 COSINE = Architecture(features=41, labels=301, hidden=(16,), value_power=0.5)

@@ -7,12 +7,12 @@ import pytest
 from scipy.special import softmax
 from sklearn.preprocessing import normalize
 
-from jslide.data.arrays import as_features
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, ModelError
 from jslide.inference import cues, device_index, neighbours
 from jslide.inference.model import load
 from jslide.inference.neighbours import Rule, default_neighbours, keep_rows, kept_rows
+from jslide.io.arrays import as_features
 
 
 @pytest.fixture

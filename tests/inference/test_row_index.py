@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jslide.data.arrays import as_features
 from jslide.inference import row_index
 from jslide.inference.device_index import DeviceIndex
 from jslide.inference.row_index import build_index, largest, nearest_rows
+from jslide.io.arrays import as_features
 
 
 def unit(x, weights=1):

@@ -10,8 +10,8 @@ import pytest
 import jslide
 from jslide.nn.gradients import head_gradients
 from jslide.nn.losses import LOSSES
+from jslide.nn.row_adam import to_dense
 from jslide.ops.backend import matmul_dtype
-from jslide.optim import to_dense
 
 LABELS, WIDTH = 37, 24
 LENGTHS = [3, 1, 0, LABELS, 2]  # one row has no label, and one no negative

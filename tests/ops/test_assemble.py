@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jslide.data.matrices import offsets_of
+from jslide.io.matrices import offsets_of
 from jslide.ops.assemble import RowQueue, assemble
 from jslide.ops.sparse import PAD
 

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jslide.nn.row_adam import to_dense
 from jslide.ops.embedding import embed, embed_gradient, is_nearly_dense
 from jslide.ops.sparse import PAD
-from jslide.optim import to_dense
 
 SHAPES = [([1], 1, 1), ([0, 3, 0, 70, 17, 0], 71, 129), ([5] * 7, 6, 37)]
 

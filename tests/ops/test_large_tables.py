@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jslide.nn.row_adam import RowAdam, apply_rows
 from jslide.ops.embedding import embed
 from jslide.ops.gather import gather_rows
 from jslide.ops.signs import sign_codes
 from jslide.ops.sparse import RowGrad, SparseRows
-from jslide.optim import RowAdam, apply_rows
 
 WIDTH = 128
 # The rows at which a count of bytes, and then one of cells, passes 31 and 32 bits.

@@ -7,9 +7,9 @@ import pytest
 from scipy.special import logsumexp
 
 from jslide.ops import label_vectors
-from jslide.ops.kernels import top_k as kernel
 from jslide.ops.sparse import PAD
 from jslide.ops.top_k import top_k
+from jslide.ops.triton import top_k as kernel
 
 
 def draw(rows, labels, width):

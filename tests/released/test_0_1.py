@@ -16,7 +16,7 @@ from flax import nnx
 
 import jslide
 from jslide import train
-from jslide.config import KEYS
+from jslide.config.keys import KEYS
 
 SAVED = Path(__file__).with_name("0.1")
 EXPECTED, SURFACE = (json.loads((SAVED / f"{name}.json").read_text()) for name in ("expected", "surface"))

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jslide.config import Config
+from jslide.config.files import as_toml
+from jslide.config.keys import Config
 from jslide.data.schema import Schema
 from jslide.data.synthetic import make_synthetic, write_xmc
-from jslide.settings import as_toml
 from jslide.training.loop import Job
 
 ROOT = Path(__file__).parents[2]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jslide.config import Config
+from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.data.synthetic import make_synthetic

@@ -6,10 +6,10 @@ import pytest
 
 import jslide
 from jslide.data.dataset import Dataset
-from jslide.data.matrices import with_width
 from jslide.data.synthetic import make_synthetic
 from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
+from jslide.io.matrices import with_width
 from jslide.training import memory
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine

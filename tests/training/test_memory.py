@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from jslide import read_xmc
+from jslide.config.files import parse_assignments
 from jslide.data.dataset import Dataset
-from jslide.data.matrices import with_width
-from jslide.data.xmc import read_xmc
 from jslide.errors import ConfigError
-from jslide.settings import parse_assignments
+from jslide.io.matrices import with_width
 from jslide.training import memory
 from jslide.training.defaults import resolve
 from jslide.training.loop import train

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jslide.config import Config
+from jslide.config.keys import Config
 from jslide.training import report
 from jslide.training.progress import Progress
 

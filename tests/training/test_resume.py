@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from jslide.config import KEYS, Config
+from jslide import read_xmc
+from jslide.config.keys import KEYS, Config
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
-from jslide.data.xmc import read_xmc
 from jslide.errors import ConfigError, DivergedError, ModelError
 from jslide.training import checkpoints, resuming
 from jslide.training.engine import Engine

@@ -6,14 +6,14 @@ import pytest
 from scipy import sparse
 
 import jslide
-from jslide import train as command
+from jslide.cli import train as command
 from jslide.data.dataset import Dataset
 from jslide.data.synthetic import make_synthetic
 from jslide.inference.metrics import evaluate
 from jslide.inference.neighbours import keep_rows, kept_rows
 from jslide.inference.placement import place
-from jslide.inference.storage import read_model
 from jslide.ops.shards import make_mesh
+from jslide.saved.folder import read_model
 from jslide.training import retraining, validation
 from jslide.training.loop import train
 

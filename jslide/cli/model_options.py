@@ -1,0 +1,86 @@
+"""What the predict and evaluate commands share. They check all that they can before JAX loads."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jslide.cli.arguments import Parser
+from jslide.cli.jax_setup import prepare_jax, warn_if_gpu_unused
+from jslide.config.files import parse_assignments
+from jslide.config.keys import Config, check_key
+from jslide.data.sources import check_readable
+from jslide.errors import ConfigError
+from jslide.inference.requests import SEARCHES
+from jslide.io.options import ReadOptions
+from jslide.io.streams import check_file
+from jslide.saved.folder import Saved, read_model
+
+if TYPE_CHECKING:
+    from jslide.inference.model import Model
+
+_READ_KEYS = tuple(field.name for field in dataclasses.fields(ReadOptions))
+_KEYS = (*_READ_KEYS, "devices", "backend", "neighbours")
+
+
+class Request(NamedTuple):
+    saved: Saved
+    options: ReadOptions
+    settings: dict[str, Any]  # the rest of --set
+
+
+def count(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text) >= 1):
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1; got {text!r}")
+    return int(text)
+
+
+def make_parser(name: str, description: str, file_help: str, set_help: str) -> argparse.ArgumentParser:
+    parser = Parser(name, description, _KEYS)
+    add = parser.add_argument
+    add("model", metavar="MODEL_DIR", help="the --out folder of a training run")
+    add("file", metavar="FILE", help=f"{file_help}; - for standard input")
+    add("--filter", metavar="FILE", help="'row label' pairs, counted from 0, that must not be predicted")
+    add(
+        "--search",
+        choices=SEARCHES,
+        default="exact",
+        help="score every label (default), or what hash tables find",
+    )
+    add("--devices", type=count, metavar="N", help="spread the model over N devices (default 1)")
+    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=set_help)
+    return parser
+
+
+def open_request(arguments: argparse.Namespace, own_keys: Sequence[str] = ()) -> Request:
+    settings = parse_assignments(arguments.set)
+    for key in settings:
+        check_key(key, (*_KEYS, *own_keys))
+    Config(**settings)  # refuses a bad value
+    if arguments.devices:
+        settings["devices"] = arguments.devices
+    if os.path.isdir(arguments.file) and not os.path.isdir(arguments.model):
+        raise ConfigError(f"the order is MODEL_DIR FILE, so put {arguments.file} before {arguments.model}.")
+    check_readable(arguments.file)
+    if arguments.filter is not None:
+        if arguments.filter == arguments.file == "-":
+            raise ConfigError("FILE and --filter cannot both be standard input. Put one in a file.")
+        check_file(arguments.filter)
+    saved = read_model(arguments.model)
+    reading = {key: settings.pop(key) for key in _READ_KEYS if key in settings}
+    return Request(saved, saved.schema.reading(reading), settings)
+
+
+def start_model(request: Request) -> Model:
+    prepare_jax(request.options.cache)
+    if "backend" in request.settings:
+        os.environ["JSLIDE_BACKEND"] = request.settings["backend"]
+    warn_if_gpu_unused()
+    from jslide.inference.model import from_saved
+
+    return from_saved(
+        request.saved, int(request.settings.get("devices") or 1), request.settings.get("neighbours")
+    )

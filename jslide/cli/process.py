@@ -1,0 +1,90 @@
+"""How every command reports and exits. It imports little, so as to be in charge of an early Ctrl-C."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from jslide.errors import InputError
+
+logger = logging.getLogger("jslide")
+
+_BAD_INPUT, _INTERRUPTED, _READER_LEFT = 2, 130, 141  # the last two as a shell reports SIGINT and SIGPIPE
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, since a progress bar swaps the stream to keep messages above itself.
+        if sys.stderr is not None:
+            with contextlib.suppress(OSError):  # a lost log must not cost the run
+                print(kind + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def lazy_main(module: str) -> Callable[..., None]:
+    """The `main(argv=None)` of a command's body, which is imported only when it is called."""
+    return lambda argv=None: importlib.import_module(module).main(argv)
+
+
+def run_command(main: Callable[[], None]) -> NoReturn:
+    """Runs `main` and exits. A fault that the user can mend is one message and status 2."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO)
+    status = 0
+    try:
+        main()
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        status = _READER_LEFT
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    except Exception as error:
+        if _is_interrupted_import(error):
+            status = _INTERRUPTED
+        elif (message := _describe(error)) is None:
+            raise
+        else:
+            logger.error(message)
+            status = _BAD_INPUT
+    _drop_unwritable_output()
+    sys.exit(status)
+
+
+def _is_interrupted_import(error: BaseException | None) -> bool:
+    """A compiled module that Ctrl-C stops as it loads raises an error of its own."""
+    while isinstance(error, ImportError | RuntimeError):
+        error = error.__cause__ or error.__context__
+    return isinstance(error, KeyboardInterrupt)
+
+
+def _describe(error: Exception) -> str | None:
+    """None for a fault of the program's own, which keeps its traceback."""
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, OSError):
+        place = "" if error.filename is None else f"{error.filename}: "
+        return f"{place}{error.strerror}." if error.strerror else str(error)
+    if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
+        cause = str(error).partition("\n")[0] or "on the host"
+        return f"out of memory ({cause}). Free some, or use a smaller model or more devices."
+    return None
+
+
+def _drop_unwritable_output() -> None:
+    """Otherwise the interpreter tries it again as it exits, and complains."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            if stream is not None:
+                stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,1 @@
+"""The sweep command: its grid, its processes and its table."""

@@ -1,0 +1,5 @@
+"""Config keys, config files, and G-SLIDE's JSON. No JAX."""
+
+from jslide.config.keys import KEYS, Config
+
+__all__ = ["KEYS", "Config"]

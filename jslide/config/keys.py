@@ -1,0 +1,193 @@
+"""The settings of a training run: read from a file and from flags, and checked without importing JAX."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import json
+import math
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jslide.errors import ConfigError
+from jslide.io.options import ReadOptions
+
+
+def _key(kind: Any, default: Any = None, least: float = -math.inf, most: float = math.inf) -> Any:
+    """`kind` is a type, a tuple of the words allowed, or `list` for whole numbers."""
+    return dataclasses.field(default=default, metadata={"kind": kind, "least": least, "most": most})
+
+
+_MOST = 2**31 - 2
+_BELOW_ONE = math.nextafter(1, 0)
+_ABOVE_ZERO = math.nextafter(0, 1)
+
+
+@dataclass(frozen=True)
+class Config(ReadOptions):
+    """Each field is a config key, described in docs/commands.md. None means: derive it from the data."""
+
+    # Files
+    train: str | None = _key(str)
+    test: str | None = _key(str)
+    valid: str | None = _key(str)
+    filter: str | None = _key(str)
+    init_from: str | None = _key(str)
+    out: str | None = _key(str)
+    features: int | None = _key(int, None, 1, _MOST)  # sizes that the training data is checked against
+    labels: int | None = _key(int, None, 1, _MOST)
+
+    # Network
+    hidden: tuple[int, ...] | None = _key(list, None, 1, 16_384)
+    activation: str = _key(("linear", "relu"), "linear")
+    head: str = _key(("cosine", "dot"), "cosine")
+    scale: float | None = _key(float, None, _ABOVE_ZERO)  # of the cosine
+    output_bias: bool = _key(bool, False)
+    normalize: bool = _key(bool, True)  # scale each input row to length 1
+    value_power: float | None = _key(float, None, _ABOVE_ZERO, 1)
+    dropout: float | None = _key(float, None, 0, _BELOW_ONE)
+    input_dropout: float | None = _key(float, None, 0, _BELOW_ONE)
+    init_scale: float = _key(float, 0.01, _ABOVE_ZERO)
+    bias_init_scale: float = _key(float, 0.0, 0)
+    weights_dtype: str = _key(("float32", "bfloat16"), "float32")
+    neighbours: int | None = _key(int, None, 0, 1024)
+
+    # Loss and optimizer
+    loss: str | None = _key(("decoupled", "softmax"))
+    label_weight_power: float = _key(float, 0.6, 0, 1)  # each of a row's n labels weighs n ** -power
+    epochs: int | None = _key(int, None, 1, 1_000_000)
+    batch_size: int | None = _key(int, None, 1, 1 << 20)
+    learning_rate: float | None = _key(float, None, _ABOVE_ZERO)
+    schedule: str = _key(("linear", "constant"), "linear")
+    b1: float | None = _key(float, None, 0, _BELOW_ONE)
+    b2: float | None = _key(float, None, 0, _BELOW_ONE)
+    eps: float | None = _key(float, None, _ABOVE_ZERO)
+    weight_decay: float = _key(float, 0.0, 0)
+    second_moment: str | None = _key(("element", "row"))
+    rehearse: bool = _key(bool, True)  # with init_from: keep what the earlier model knew
+    seed: int = _key(int, 0, 0, _MOST)
+
+    # Sampler
+    sampler: str = _key(("shared", "per_row", "full"), "shared")
+    active_labels: int | None = _key(int, None, 1, _MOST)  # capacity of the batch's set, or of a row's
+    tables: int | None = _key(int, None, 0, 4096)
+    hash: str = _key(("simhash", "wta", "densified_wta", "minhash"), "simhash")
+    digits: int | None = _key(int, None, 1, 30)
+    bin_size: int = _key(int, 8, 2, 256)
+    overlapping_digits: bool = _key(bool, False)
+    bucket_capacity: int | None = _key(int, None, 1, 65_536)
+    threshold: int = _key(int, 1, 1, 4096)  # per_row: the buckets that a label must be found in
+    min_active_labels: int | None = _key(int, None, 0, _MOST)  # per_row: random labels fill up to this
+    rebuild_rows: int | None = _key(int, None, 1)
+    reshuffle_rows: int | None = _key(int, None, 1)
+
+    # Validation and metrics
+    valid_rows: int | None = _key(int, None, 0, _MOST)
+    patience: int | None = _key(int, None, 0)
+    test_each_epoch: bool = _key(bool, False)
+    propensity_a: float = _key(float, 0.55, _ABOVE_ZERO)
+    propensity_b: float = _key(float, 1.5, _ABOVE_ZERO)
+
+    # Machine
+    backend: str = _key(("auto", "xla", "pallas", "interpret"), "auto")
+    devices: int | None = _key(int, None, 1)
+    data_on_device: bool | None = _key(bool)
+    checkpoint_seconds: float = _key(float, 600.0, 0)
+    tensorboard: bool = _key(bool, False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in dataclasses.fields(self):
+            if field.metadata:
+                object.__setattr__(self, field.name, check_value(field.name, getattr(self, field.name)))
+        if self.sampler == "per_row" and self.tables == 0:
+            raise ConfigError("the per_row sampler needs tables. Set tables above 0, or sampler to shared.")
+        if self.overlapping_digits and self.hash not in ("wta", "densified_wta"):
+            raise ConfigError(f"overlapping_digits is for the wta hashes, but hash is {self.hash}.")
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Config:
+        for key in settings:
+            check_key(key)
+        return cls(**settings)
+
+    def check_sizes(self, features: int, labels: int) -> None:
+        """Those of the training data."""
+        for key, given, found in (("features", self.features, features), ("labels", self.labels, labels)):
+            if given not in (None, found):
+                raise ConfigError(
+                    f"the config gives {given} {key}, but {self.train or 'the training data'} has {found}. "
+                    f"Check that they belong together, or set {key}={found}."
+                )
+
+    def settings(self) -> dict[str, Any]:
+        """As JSON holds them. `from_settings` takes them back."""
+        return json.loads(json.dumps(dataclasses.asdict(self)))
+
+
+_FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+KEYS = tuple(_FIELDS)
+# Keys whose value is text even when it looks like a number or a list.
+TEXT_KEYS = frozenset(
+    field.name for field in dataclasses.fields(Config) if field.type in ("str", "str | None")
+)
+PATH_KEYS = ("train", "test", "valid", "filter", "init_from", "out")
+# Each key that is younger than release 0.1, with the value that trains as that release did.
+BEFORE_KEY_EXISTED: dict[str, Any] = {}
+# Keys that mean nothing to a run on arrays in memory.
+FILE_KEYS = frozenset(
+    [*PATH_KEYS, "rehearse", "test_each_epoch", "checkpoint_seconds", "tensorboard"]
+    + [field.name for field in dataclasses.fields(ReadOptions)]
+)
+
+
+def check_key(key: str, valid: Sequence[str] = KEYS) -> None:
+    if key not in valid:
+        nearest = difflib.get_close_matches(str(key).lower(), valid, n=1, cutoff=0)[0]
+        raise ConfigError(f"unknown config key {key!r}. The nearest valid one is {nearest!r}.")
+
+
+def check_value(key: str, value: Any) -> Any:
+    """`value` as `Config` holds it. It is checked alone, not against other keys."""
+    check_key(key)
+    field = _FIELDS[key]
+    if not field.metadata:
+        return getattr(ReadOptions(**{key: value}), key)
+    return None if value is None and field.default is None else _checked(key, value, **field.metadata)
+
+
+def _checked(key: str, value: Any, kind: Any, least: float, most: float) -> Any:
+    if isinstance(kind, tuple):
+        if not isinstance(value, str) or value not in kind:
+            raise ConfigError(f"{key} must be one of {', '.join(kind)}; got {value!r}.")
+        return value
+    if kind is list:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        items = value if isinstance(value, list | tuple) else [value]
+        if not items:
+            raise ConfigError(f"{key} must have at least one width, as in [128].")
+        return tuple(_checked(f"each width in {key}", item, int, least, most) for item in items)
+    if kind is str:
+        if not isinstance(value, str) or not value:
+            raise ConfigError(f"{key} must be a path; got {value!r}.")
+        return value
+    if kind is bool:
+        if type(value).__name__ != "bool":  # NumPy's too
+            raise ConfigError(f"{key} must be true or false; got {value!r}.")
+        return bool(value)
+    number: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    number = int(number) if isinstance(number, numbers.Integral) else float(number)
+    if not (abs(number) < 1e300 and least <= number <= most and (kind is float or number == int(number))):
+        is_quoted = isinstance(value, str) and re.fullmatch(r"\d*\.?\d+(e-?\d+)?", value)
+        remedy = " Write it without quotes." if is_quoted else ""
+        raise ConfigError(f"{key} must be {_describe(kind, least, most)}; got {value!r}.{remedy}")
+    return kind(value)
+
+
+def _describe(kind: type, least: float, most: float) -> str:
+    lower = "above 0" if least == _ABOVE_ZERO else f"of at least {least:,}"
+    upper = "" if most == math.inf else " and below 1" if most == _BELOW_ONE else f" and at most {most:,}"
+    return f"{'a whole number' if kind is int else 'a number'} {lower}{upper}"

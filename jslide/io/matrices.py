@@ -1,0 +1,134 @@
+"""Building and reshaping CSR matrices, with no array the size of their width."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.errors import DataError
+
+# The most rows, columns or stored values of a matrix. Ids stay below it, which leaves it free as the pad id.
+MAX_SIZE = 2**31 - 1
+SLICE_ROWS = 65_536
+
+# What a reader of numbered rows gives: the fields of a `Dataset`, in their order.
+Numbered = tuple[csr_matrix, csr_matrix, bool, int | None, int | None]
+
+
+def make_csr(values: np.ndarray | None, ids: np.ndarray, offsets: np.ndarray, width: int) -> csr_matrix:
+    """Wrap the arrays without copying them. Without `values`, every value is 1."""
+    check_size(max(len(ids), len(offsets) - 1))
+    # SciPy's constructor would scan the arrays, and copy those that are views of a larger one.
+    matrix = csr_matrix((len(offsets) - 1, width), dtype=np.float32)
+    matrix.data = np.ones(len(ids), np.float32) if values is None else values.astype(np.float32, copy=False)
+    matrix.indices = ids.astype(np.int32, copy=False)
+    matrix.indptr = offsets.astype(np.int32, copy=False)
+    return matrix
+
+
+def check_size(size: int) -> None:
+    if size > MAX_SIZE:
+        raise DataError(f"the data has more than {MAX_SIZE:,} rows, columns or values. Use a part of it.")
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def row_of(matrix: csr_matrix, position: int | np.integer) -> int:
+    """The row that holds the stored value at `position`."""
+    return int(np.searchsorted(matrix.indptr, position, side="right")) - 1
+
+
+def rows_between(matrix: csr_matrix, start: int, stop: int) -> csr_matrix:
+    """`matrix[start:stop]`, without a copy."""
+    offsets = matrix.indptr[start : stop + 1]
+    span = slice(offsets[0], offsets[-1])
+    return make_csr(matrix.data[span], matrix.indices[span], offsets - offsets[0], matrix.shape[1])
+
+
+def row_slices(matrix: csr_matrix) -> Iterator[csr_matrix]:
+    """Runs of rows that share the matrix's values and ids, for work in place with small scratch arrays."""
+    for start in range(0, matrix.shape[0], SLICE_ROWS):
+        yield rows_between(matrix, start, start + SLICE_ROWS)
+
+
+def as_indicator(matrix: csr_matrix) -> csr_matrix:
+    """Sort the ids, drop repeats and set every value to 1, in place."""
+    matrix.sum_duplicates()
+    matrix.data[:] = 1
+    return matrix
+
+
+def keep_values(matrix: csr_matrix, keep: np.ndarray, width: int) -> csr_matrix:
+    offsets = matrix.indptr - np.searchsorted(np.flatnonzero(~keep), matrix.indptr)
+    return make_csr(matrix.data[keep], matrix.indices[keep], offsets, width)
+
+
+def with_width(matrix: csr_matrix, width: int) -> csr_matrix:
+    """Add empty columns, or cut off those from `width` up."""
+    if matrix.shape[1] > width and matrix.nnz and matrix.indices.max() >= width:
+        return keep_values(matrix, matrix.indices < width, width)
+    return make_csr(matrix.data, matrix.indices, matrix.indptr, width)
+
+
+def renumber(matrix: csr_matrix, new_ids: np.ndarray, width: int) -> csr_matrix:
+    """Column c moves to `new_ids[c]`, or is dropped where that is -1. If none moves, nothing is copied."""
+    if np.array_equal(new_ids, np.arange(len(new_ids))):
+        return with_width(matrix, width)
+    ids = new_ids.astype(np.int32, copy=False)[matrix.indices]
+    if len(ids) and ids.min() < 0:
+        moved = keep_values(make_csr(matrix.data, ids, matrix.indptr, width), ids >= 0, width)
+    else:
+        moved = make_csr(matrix.data.copy(), ids, matrix.indptr.copy(), width)
+    moved.sort_indices()
+    return moved
+
+
+class _Growing:
+    """An array that is appended to. Room that is never written to costs no real memory."""
+
+    def __init__(self, dtype: type) -> None:
+        self._array: np.ndarray = np.empty(0, dtype)
+        self.size = 0
+
+    def append(self, part: np.ndarray, expected_parts: float) -> None:
+        end = self.size + len(part)
+        if end > len(self._array):
+            room = max(end, 2 * len(self._array), 0 if self.size else int(len(part) * expected_parts))
+            old, self._array = self._array, np.empty(room, self._array.dtype)
+            self._array[: self.size] = old[: self.size]
+        self._array[self.size : end] = part
+        self.size = end
+
+    def finish(self) -> np.ndarray:
+        self._array.resize(self.size, refcheck=False)
+        return self._array
+
+
+class RowStack:
+    """Stacks blocks of rows as they come, so that the blocks and the whole are never all held at once.
+
+    `expected_blocks` is a guess that spares copies as the arrays grow.
+    """
+
+    def __init__(self, expected_blocks: float = 1) -> None:
+        self._expected = expected_blocks
+        self._values, self._ids, self._lengths = _Growing(np.float32), _Growing(np.int32), _Growing(np.int32)
+
+    @property
+    def rows(self) -> int:
+        return self._lengths.size
+
+    def append(self, block: csr_matrix) -> None:
+        check_size(self._ids.size + block.nnz)
+        self._values.append(block.data, self._expected)
+        self._ids.append(block.indices, self._expected)
+        self._lengths.append(np.diff(block.indptr), self._expected)
+
+    def finish(self, width: int) -> csr_matrix:
+        return make_csr(self._values.finish(), self._ids.finish(), offsets_of(self._lengths.finish()), width)

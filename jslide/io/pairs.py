@@ -1,0 +1,131 @@
+"""Layouts with features and labels in two files: PECOS's .npz matrices, and trn_X_Xf.txt with trn_X_Y.txt."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import numpy as np
+from scipy import sparse
+
+from jslide.errors import DataError
+from jslide.io.arrays import as_features
+from jslide.io.matrices import Numbered, keep_values, row_of
+from jslide.io.options import ReadOptions
+from jslide.io.streams import TextFile, check_file, is_regular
+from jslide.io.xmc import XmcReader, first_content, parse_header
+
+# From the name of a features file to that of its labels, likeliest first.
+_SIBLINGS = (
+    (r"X_Xf", "X_Y"),
+    (r"ft_mat", "lbl_mat"),
+    (r"(?<![A-Za-z])X(?![A-Za-z])", "Y"),
+    (r"(?<![A-Za-z])[Xx](?![A-Za-z])", "y"),
+    (r"^X\.(\w+)\..*$", r"Y.\1.npz"),  # X.trn.tfidf.npz and X.trn.npy go with Y.trn.npz
+    (r"features", "labels"),
+)
+# A COO or CSC file can claim any number of rows at no cost, and converting it allocates for each.
+_MAX_EMPTY_ROWS = 50_000_000
+
+
+def split_source(source: str) -> tuple[str, str | None]:
+    """The features path, and the labels path if `source` is FEATURES,LABELS. A name may hold commas."""
+    if "," not in source or os.path.exists(source):
+        return source, None
+    cuts = [(source[:at], source[at + 1 :]) for at, mark in enumerate(source) if mark == ","]
+    features, labels = max(cuts, key=lambda cut: sum(map(os.path.exists, cut)))
+    # A shell expands ~ only at the start of an argument.
+    labels = labels if os.path.exists(labels) else os.path.expanduser(labels)
+    return (features, labels) if os.path.exists(features) or os.path.exists(labels) else (source, None)
+
+
+def is_binary(path: str, options: ReadOptions) -> bool:
+    return options.format == "npz" or path.lower().endswith((".npz", ".npy"))
+
+
+def labelled_paths(source: str, options: ReadOptions) -> tuple[str, ...]:
+    """The one or two files that hold the rows and their labels."""
+    features, labels = split_source(source)
+    check_file(features)
+    if labels is None and (is_binary(features, options) or _is_split(features, options)):
+        labels = next(filter(os.path.isfile, _siblings(features)), None)
+        if labels is None:
+            raise DataError(
+                "this is one matrix, and no file of labels was found beside it (such as Y.trn.npz for "
+                "X.trn.npz, or trn_X_Y.txt for trn_X_Xf.txt). Give both files, as FEATURES,LABELS.",
+                features,
+                None if is_binary(features, options) else 1,
+            )
+    return (features,) if labels is None else (features, labels)
+
+
+def _is_split(path: str, options: ReadOptions) -> bool:
+    if options.format != "auto" or not is_regular(path):
+        return options.format == "split"
+    with TextFile(path, options.encoding) as file:
+        header = parse_header(first_content(file.head()))
+    return header is not None and header.labels is None
+
+
+def _siblings(path: str) -> list[str]:
+    folder, name = os.path.split(path)
+    names = [other for rule, to in _SIBLINGS if (other := re.sub(rule, to, name, count=1)) != name]
+    # PECOS's data sets keep X in a tfidf-* folder, and Y one level up.
+    nested = os.path.basename(os.path.abspath(folder)).startswith("tfidf")
+    folders = [folder, os.path.join(folder, os.pardir)] if nested else [folder]
+    return [os.path.join(place, other) for place in folders for other in names]
+
+
+def read_pair(features_path: str, labels_path: str, options: ReadOptions) -> Numbered:
+    check_file(labels_path)
+    features, feature_line = _read_matrix(features_path, options)
+    labels, label_line = _read_matrix(labels_path, options)
+    if features.shape[0] != labels.shape[0]:
+        raise DataError(
+            f"it has {labels.shape[0]} rows, but {features_path} has {features.shape[0]}. "
+            "Both files must come from the same split.",
+            labels_path,
+        )
+    if (negative := labels.data < 0).any():
+        raise DataError(
+            f"row {row_of(labels, negative.argmax())} (from 0) has a negative value. A label is marked by a "
+            "positive one; are the files in the order FEATURES,LABELS?",
+            labels_path,
+        )
+    labels = keep_values(labels, labels.data > 0, labels.shape[1])
+    labels.data[:] = 1
+    return features, labels, True, feature_line, label_line
+
+
+def _read_matrix(path: str, options: ReadOptions) -> tuple[sparse.csr_matrix, int | None]:
+    if is_binary(path, options):
+        return read_binary(path), None
+    with TextFile(path, options.encoding) as file:
+        matrix, _, _, line, _ = XmcReader(file, one_matrix=True).read()
+    return matrix, line
+
+
+def read_binary(path: str) -> sparse.csr_matrix:
+    """A matrix saved by `scipy.sparse.save_npz` or `numpy.save`. Neither is allowed to unpickle."""
+    check_file(path)
+    try:
+        if path.lower().endswith(".npy"):
+            matrix = np.lib.format.open_memmap(path, mode="r")
+        else:
+            with open(path, "rb") as file:
+                if file.read(2) != b"PK":
+                    raise ValueError("it is not a zip archive")
+                file.seek(0)
+                matrix = sparse.load_npz(file)
+            if hasattr(matrix, "check_format"):
+                matrix.check_format(full_check=True)  # SciPy's loops trust the offsets and ids
+            if matrix.format != "csr" and matrix.shape[0] > matrix.nnz + _MAX_EMPTY_ROWS:
+                raise ValueError(f"it claims {matrix.shape[0]:,} rows for {matrix.nnz:,} values")
+    except Exception as error:  # zipfile, zlib, NumPy and SciPy each raise kinds of their own for damage
+        raise DataError(
+            f"cannot be read as a matrix ({error}). Save it again with scipy.sparse.save_npz.", path
+        ) from None
+    try:
+        return as_features(matrix)
+    except DataError as error:
+        raise DataError(error.cause, path) from None

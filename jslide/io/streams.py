@@ -1,0 +1,225 @@
+"""Any text file or pipe, compressed or not, as UTF-8 blocks of whole lines."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+import select
+import stat
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+from xopen import xopen
+
+from jslide.errors import DataError
+
+STDIN = "-"
+# Large enough that a thread seldom needs the GIL, small enough that 16 threads' scratch arrays stay modest.
+BLOCK_BYTES = 4 << 20
+MAX_LINE_BYTES = 16 << 20
+# How long a pipe may take to fill a block before what has come is passed on.
+PIPE_WAIT_SECONDS = 0.02
+
+_START_BYTES = 4 << 20  # that tell a file's encoding and line ends
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_NOT_TEXT = {
+    rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    rb"PAR1\x15": "a Parquet file. Export it as CSV or JSON Lines",
+    rb"\x93NUMPY": "a NumPy array. Pass it to SlideClassifier, or save features and labels as two .npz files",
+    rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and name a file inside",
+}
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Lines(NamedTuple):
+    data: bytes  # ends with a line feed
+    first: int  # the number of its first line, from 1
+
+
+def check_file(path: str) -> None:
+    """Refuse a path that cannot be read. A pipe is not opened, since that would disturb its writer."""
+    if path == STDIN:
+        return
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        raise DataError("no such file. Check the path.", path) from None
+    except (OSError, ValueError) as error:
+        raise _unreadable(error, path) from None
+    if stat.S_ISDIR(status.st_mode):
+        raise DataError("this is a folder. Name a data file inside it.", path)
+    if not os.access(path, os.R_OK):
+        raise DataError("permission to read it is denied. Check its owner and mode.", path)
+
+
+def display_name(path: str) -> str:
+    return "standard input" if path == STDIN else path
+
+
+def is_regular(path: str) -> bool:
+    """Whether `path` can be read twice, and never keeps its reader waiting."""
+    return path != STDIN and os.path.isfile(path)
+
+
+class TextFile:
+    """An open file. `head` shows its start without using it up, so a pipe's format can be detected too."""
+
+    def __init__(self, path: str | os.PathLike[str], encoding: str = "utf-8") -> None:
+        self.path = os.fspath(path)
+        self.name = display_name(self.path)
+        self.encoding = self._codec = encoding
+        check_file(self.path)
+        self._blocks = self._read()
+        self._seen: list[Lines] = []
+
+    def __enter__(self) -> TextFile:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._blocks.close()
+
+    def __iter__(self) -> Iterator[Lines]:
+        while self._seen:
+            yield self._seen.pop(0)
+        yield from self._blocks
+
+    def head(self, at_least: int = 1) -> bytes:
+        """The first lines: `at_least` bytes of them, if the file has so many."""
+        size = sum(len(block.data) for block in self._seen)
+        while size < at_least and (block := next(self._blocks, None)):
+            self._seen.append(block)
+            size += len(block.data)
+        return b"".join(block.data for block in self._seen)
+
+    def decode(self, block: Lines) -> str:
+        try:
+            text = block.data.decode()
+        except UnicodeDecodeError as error:
+            line = block.first + block.data.count(b"\n", 0, error.start)
+            cause = f"at byte 0x{block.data[error.start]:02x}, {_wrong_encoding(self._codec.upper())}"
+            raise DataError(cause, self.name, line) from None
+        if "\0" in text:
+            raise DataError(
+                "a NUL byte: the file is binary, damaged, or UTF-16 without a byte-order mark. "
+                "Save it as UTF-8, or use --set encoding=utf-16-le.",
+                self.name,
+                block.first + text.count("\n", 0, text.index("\0")),
+            )
+        return text
+
+    def _read(self) -> Generator[Lines, None, None]:
+        try:
+            with ExitStack() as stack:
+                yield from _whole_lines(self._chunks(stack.enter_context), self.name)
+        except DataError:
+            raise
+        except UnicodeError:
+            raise DataError(_wrong_encoding(self._codec.upper()), self.name) from None
+        except Exception as error:  # each decompressor has kinds of its own
+            if isinstance(error, OSError) and error.errno is not None:
+                raise _unreadable(error, self.name) from None
+            raise DataError(
+                f"the compressed data is damaged or cut short ({error}). Fetch the file again.", self.name
+            ) from None
+
+    def _chunks(self, closed_later: Callable[[Any], Any]) -> Iterator[bytes]:
+        """UTF-8, with line feeds. A plain pipe is passed on as it comes."""
+        # Opened by its descriptor, so that xopen goes by the content and not by the name.
+        source = closed_later(
+            sys.stdin.buffer if self.path == STDIN else os.fdopen(os.open(self.path, _READ), "rb")
+        )
+        stream: Any = xopen(source, "rb", threads=0)
+        is_live = stream is source and not source.seekable()
+        stream = stream if is_live else closed_later(io.BufferedReader(stream, _START_BYTES))
+        start = stream.peek()
+        for magic, kind in _NOT_TEXT.items():
+            if re.match(magic, start):
+                raise DataError(f"this is not a text file: it is {kind}.", self.name)
+        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+        self._codec = next(marked, "utf-8" if _is_plainly_utf8(start) else codecs.lookup(self.encoding).name)
+        has_returns_alone = b"\n" not in start and b"\r" in start.rstrip(b"\r")  # as from Excel for Mac
+        if start.startswith(codecs.BOM_UTF8):
+            stream.read(len(codecs.BOM_UTF8))
+        if self._codec.startswith("utf-8") and not has_returns_alone:
+            yield from _pipe_chunks(stream) if is_live else iter(lambda: stream.read(BLOCK_BYTES), b"")
+            return
+        # A byte that the encoding lacks is passed on, so that `decode` can give its line.
+        newline = None if has_returns_alone else "\n"
+        stream = closed_later(io.TextIOWrapper(stream, self._codec, "surrogateescape", newline))
+        while text := (stream.readline if is_live else stream.read)(BLOCK_BYTES):
+            yield text.encode(errors="surrogateescape")
+
+
+def _wrong_encoding(name: str) -> str:
+    return (
+        f"the text is not valid {name}. Save the file as UTF-8, or name its encoding, "
+        "as in --set encoding=cp1252 (Western Windows)."
+    )
+
+
+def _unreadable(error: Exception, name: str) -> DataError:
+    return DataError(f"cannot be read ({getattr(error, 'strerror', error)}). Check the path.", name)
+
+
+def _pipe_chunks(stream: Any) -> Iterator[bytes]:
+    ended = False
+    while not ended and (first := stream.read1(BLOCK_BYTES)):
+        parts, size, deadline = [first], len(first), time.monotonic() + PIPE_WAIT_SECONDS
+        while not ended and size < BLOCK_BYTES and _has_more(stream, deadline):
+            parts.append(stream.read1(BLOCK_BYTES - size))
+            size += len(parts[-1])
+            ended = not parts[-1]  # a terminal reports its end only once
+        yield b"".join(parts)
+
+
+def _has_more(stream: Any, deadline: float) -> bool:
+    wait = deadline - time.monotonic()
+    try:
+        return wait > 0 and bool(select.select([stream], [], [], wait)[0])
+    except (OSError, ValueError):  # not every stream can be polled
+        return False
+
+
+def _is_plainly_utf8(chunk: bytes) -> bool:
+    """Valid multi-byte UTF-8 is no accident, so a model trained on a cp1252 file still reads UTF-8 ones."""
+    try:
+        return b"\0" not in chunk and not codecs.getincrementaldecoder("utf-8")().decode(chunk).isascii()
+    except UnicodeDecodeError:
+        return False
+
+
+def _whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[Lines]:
+    open_line: list[bytes | memoryview] = []
+    open_size, line = 0, 1
+    for chunk in chunks:
+        end = chunk.rfind(b"\n") + 1
+        # Only a line that spans chunks can be too long, since a chunk is far below the limit.
+        if open_size + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
+            raise DataError(
+                f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
+                "Each row needs a line of its own; were the line breaks lost?",
+                name,
+                line,
+            )
+        if end:
+            data = b"".join([*open_line, memoryview(chunk)[:end]])
+            yield Lines(data, line)
+            line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            open_line, open_size = [], 0
+        open_line.append(chunk[end:])
+        open_size += len(chunk) - end
+    if open_size:
+        yield Lines(b"".join([*open_line, b"\n"]), line)

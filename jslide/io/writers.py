@@ -1,0 +1,110 @@
+"""Predictions as text, one record for each input record."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import TextIO
+from urllib.parse import quote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jslide.errors import ConfigError
+from jslide.io.matrices import offsets_of
+
+FORMATS = ("pairs", "csv", "jsonl")
+
+_BREAKS_A_PAIR = re.compile(r"[\s%\x00-\x1f\x7f-\x9f]")
+# A leading apostrophe is guarded too, so that taking one off always gives the text back.
+_MAY_RUN_AS_FORMULA = re.compile(r"['\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_OTHER_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+
+
+def _percent_encoded(text: str) -> str:
+    return _BREAKS_A_PAIR.sub(lambda found: quote(found[0]), text)
+
+
+def csv_cell(text: str) -> str:
+    """Quoted, and never run as a formula."""
+    guard = "'" if _MAY_RUN_AS_FORMULA.match(text) else ""
+    return '"' + guard + text.replace('"', '""') + '"'
+
+
+def _json_string(text: str) -> str:
+    # JSON allows these raw, but some readers of lines would break the record at them.
+    return _OTHER_LINE_BREAKS.sub(
+        lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False)
+    )
+
+
+_ESCAPES: dict[str, Callable[[str], str]] = {
+    "pairs": _percent_encoded,
+    "csv": csv_cell,
+    "jsonl": _json_string,
+}
+
+
+class PredictionWriter:
+    """Writes blocks of predictions to `stream`, flushing each so that a waiting reader gets it.
+
+    pairs: `label:score label:score`, after `id<tab>` if there are ids. Blanks, control characters and "%" in
+        names and ids are percent-encoded, so `urllib.parse.unquote` restores them.
+    csv: a header, then `id,label_1,score_1,label_2,...`. Text that could run as a formula gets a "'" first.
+    jsonl: `{"id": ..., "labels": [...], "scores": [...]}`.
+    """
+
+    def __init__(self, stream: TextIO, format: str, names: Sequence[str] | None) -> None:
+        if format not in FORMATS:
+            raise ConfigError(f"the output format must be one of {', '.join(FORMATS)}; got {format!r}.")
+        self._stream, self._format, self._escape = stream, format, _ESCAPES[format]
+        self._name = None if names is None else functools.cache(lambda i: self._escape(str(names[i])))
+        self._needs_header = format == "csv"
+
+    def write(self, ids: np.ndarray, scores: np.ndarray, record_ids: Sequence[str] | None = None) -> None:
+        """`ids` and `scores` are [rows, k], best first. An id of -1 is no label."""
+        ids, scores = np.asarray(ids), np.asarray(scores, np.float32)
+        present = ids >= 0
+        counts = present.sum(axis=1)
+        offsets = pa.array(offsets_of(counts))
+        labels, numbers = self._labels(ids[present]), self._numbers(scores[present])
+        keys = None if record_ids is None else [self._escape(key) for key in record_ids]
+
+        def by_row(cells: pa.Array, separator: str) -> list[str]:
+            return pc.binary_join(pa.LargeListArray.from_arrays(offsets, cells), separator).to_pylist()
+
+        if self._format == "pairs":
+            lines = by_row(pc.binary_join_element_wise(labels, numbers, ":"), " ")
+            if keys is not None:
+                lines = [f"{key}\t{line}" for key, line in zip(keys, lines, strict=True)]
+        elif self._format == "jsonl":
+            starts = ["{"] * len(ids) if keys is None else [f'{{"id": {key}, ' for key in keys]
+            rows = zip(starts, by_row(labels, ", "), by_row(numbers, ", "), strict=True)
+            lines = [f'{start}"labels": [{names}], "scores": [{values}]}}' for start, names, values in rows]
+        else:
+            k = ids.shape[1]
+            cells = by_row(pc.binary_join_element_wise(labels, numbers, ","), ",")
+            lines = [
+                (row or ",") + ",," * (k - max(n, 1)) for row, n in zip(cells, counts.tolist(), strict=True)
+            ]
+            if keys is not None:
+                lines = [f"{key},{line}" for key, line in zip(keys, lines, strict=True)]
+            if self._needs_header:
+                columns = [f"label_{rank},score_{rank}" for rank in range(1, k + 1)]
+                lines.insert(0, ",".join(columns if keys is None else ["id", *columns]))
+                self._needs_header = False
+        self._stream.write("\n".join([*lines, ""]))
+        self._stream.flush()
+
+    def _labels(self, ids: np.ndarray) -> pa.Array:
+        if self._name is None:
+            return pa.array(ids).cast(pa.string())
+        return pa.array(list(map(self._name, ids.tolist())), pa.string())
+
+    def _numbers(self, scores: np.ndarray) -> pa.Array:
+        """The shortest decimals that read back as the same float32."""
+        numbers = pa.array(scores).cast(pa.string())
+        return pc.if_else(np.isfinite(scores), numbers, "null") if self._format == "jsonl" else numbers

@@ -1,0 +1,1 @@
+"""The model folder, its versions and their migrations. No JAX."""

@@ -1,1 +1,0 @@
-"""The parts of the sweep command: the grid, its processes and its table."""

@@ -1,0 +1,92 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from jslide.cli import jax_setup
+from jslide.io import cache
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def environment(monkeypatch, tmp_path):
+    """What `prepare_jax` sees before JAX is imported."""
+    monkeypatch.setattr(os, "environ", {"JSLIDE_CACHE_DIR": str(tmp_path)})
+    monkeypatch.setattr(cache, "SPARE_BYTES", 0)
+    monkeypatch.delitem(sys.modules, "jax")
+    return os.environ
+
+
+@pytest.mark.parametrize(
+    ("given", "preallocate"),
+    [
+        ({}, "false"),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true"),
+        ({"XLA_CLIENT_MEM_FRACTION": ".5"}, None),
+    ],
+)
+def test_the_cards_memory_is_taken_only_on_request(environment, given, preallocate):
+    environment.update(given)
+    jax_setup.prepare_jax(cache=False)
+    assert environment.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocate
+    assert given.items() <= environment.items()
+    assert "JAX_COMPILATION_CACHE_DIR" not in environment
+
+
+def test_the_compilation_cache_keeps_the_newest_entries(environment, tmp_path, monkeypatch):
+    (tmp_path / "jax").mkdir()
+    for age in range(4):
+        (path := tmp_path / "jax" / str(age)).write_bytes(bytes(10))
+        os.utime(path, (100 - age, 100 - age))
+    monkeypatch.setattr(jax_setup, "COMPILED_BYTES", 25)
+    jax_setup.prepare_jax()
+    assert sorted(os.listdir(environment["JAX_COMPILATION_CACHE_DIR"])) == ["0", "1"]
+
+
+def test_an_unusable_cache_folder_is_done_without(environment, tmp_path):
+    (tmp_path / "jax").touch()
+    jax_setup.prepare_jax()
+    assert "JAX_COMPILATION_CACHE_DIR" not in environment
+
+
+def test_a_torn_cache_entry_is_compiled_again_in_silence(tmp_path):
+    script = """
+from jslide.cli import jax_setup
+from jslide.io import cache
+cache.SPARE_BYTES = 0
+jax_setup.prepare_jax()
+import jax
+def seven(): return jax.numpy.arange(8).max()
+print(jax.jit(seven)())
+(entry,) = (cache.cache_folder() / "jax").glob("jit_seven-*")
+entry.write_bytes(entry.read_bytes()[:20])
+jax.clear_caches()
+print(jax.jit(seven)())
+"""
+    environment = {**os.environ, "JSLIDE_CACHE_DIR": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == ("7\n7\n", "")
+
+
+@pytest.mark.parametrize(
+    ("card", "platform", "given", "warned"),
+    [
+        (True, "cpu", {}, True),
+        (True, "gpu", {}, False),
+        (False, "cpu", {}, False),
+        (True, "cpu", {"JAX_PLATFORMS": "cpu"}, False),
+    ],
+)
+def test_an_unused_card_is_pointed_out(monkeypatch, caplog, card, platform, given, warned):
+    monkeypatch.setattr(os, "environ", given)
+    monkeypatch.setattr(jax_setup, "_has_nvidia_card", lambda: card)
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    jax_setup.warn_if_gpu_unused()
+    assert ("NVIDIA card" in caplog.text) == warned
