@@ -15,12 +15,13 @@ demo: $(VENV)/installed-$(EXTRA)
 	$(BIN)/python -m jslide.predict runs/demo $(DEMO)/test.txt | head || test $$? = 141
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy jslide
+	$(BIN)/lint-imports --no-logo
 
 # Without pipefail, `head` would hide a failed predict. Status 141 only says that `head` closed the pipe.
 demo: SHELL := bash

@@ -32,7 +32,7 @@ def run(folder: Path, samplers: list[str], seeds: int, settings: dict[str, Any])
     import jax
 
     from jslide.inference.metrics import evaluate
-    from jslide.training.loop import Job, train
+    from jslide.training.job import Job, train
 
     data, schema, test = read_folder(folder)
     for sampler in samplers:

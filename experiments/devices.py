@@ -21,17 +21,15 @@ from jslide.config.files import parse_assignments
 from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.inference.metrics import evaluate
+from jslide.training import memory
+from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.engine import Engine
-from jslide.training.loop import Job, train
+from jslide.training.job import Job, train
 
 
 def state_bytes(config: Config, data: Dataset) -> int:
     """Of the weights, moments and hash tables on the first device."""
-    engine = Engine(resolve(config, data), data)
-    engine.start()
-    engine.build_tables()
-    return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves((engine.state, engine.tables)))
+    return memory.state_bytes(Blueprint.of(resolve(config, data), data).shapes())
 
 
 def main() -> None:

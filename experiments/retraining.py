@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,11 +26,12 @@ from jslide.config.keys import Config
 from jslide.data.dataset import Dataset, take_rows
 from jslide.data.schema import Schema
 from jslide.inference.metrics import evaluate
-from jslide.inference.model import Model
+from jslide.inference.model import from_saved
 from jslide.inference.neighbours import keep_rows
 from jslide.io.matrices import with_width
-from jslide.saved.folder import Saved
-from jslide.training.loop import Job, train
+from jslide.saved.folder import read_model
+from jslide.saved.parts import Saved
+from jslide.training.job import Job, train
 
 
 def renumbered(data: Dataset, test: Dataset, seed: int, share: float) -> tuple[Dataset, Dataset, int]:
@@ -47,12 +49,13 @@ def has_new(data: Dataset, old_labels: int) -> np.ndarray:
 def fit(config: Config, data: Dataset, earlier: Saved | None = None) -> Saved:
     schema = Schema(data.features.shape[1], data.labels.shape[1])
     model, _ = train(Job(config, data, schema, earlier=earlier))
-    weights = {name: np.asarray(weight) for name, weight in model.weights.items()}
-    return Saved(model.architecture, weights, schema, model.label_counts, model.training_rows, {}, {})
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder)
+        return read_model(folder)
 
 
 def scores(saved: Saved, test: Dataset, old_labels: int) -> dict[str, float]:
-    model, is_new = Model(*saved), has_new(test, old_labels)
+    model, is_new = from_saved(saved), has_new(test, old_labels)
     old, new = take_rows(test, ~is_new), take_rows(test, is_new)
     new_only = new.labels.multiply(np.arange(new.labels.shape[1]) >= old_labels).tocsr()
     new_only.eliminate_zeros()
@@ -70,7 +73,7 @@ def models(config: Config, data: Dataset, old_labels: int) -> Iterator[tuple[str
     yield "first model", (first := fit(config, old))
     yield "rehearse=false", fit(dataclasses.replace(config, rehearse=False), new, first)
     yield "averaged weights", fit(config, new, first)
-    yield "kept rows", fit(config, new, first._replace(extras=keep_rows(old, 1, None)))
+    yield "kept rows", fit(config, new, first._replace(parts=first.parts + keep_rows(old, 1)))
     yield "from scratch on all rows", fit(config, data)
 
 

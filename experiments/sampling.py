@@ -24,20 +24,20 @@ from jslide.config.files import parse_assignments
 from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.inference.metrics import evaluate
-from jslide.training.loop import Job, train
-from jslide.training.plan import make_plan
+from jslide.training.blueprint import Blueprint
+from jslide.training.job import Job, train
 
 _BATCHES = 8
 
 
 def mass_found(model: jslide.Model, data: Dataset, test: Dataset) -> dict[str, float]:
     """In percent, beside the share of the labels that were drawn, which is what chance would find."""
-    plan = make_plan(Config.from_settings(model.settings), data)
-    size, table = plan.batch_size, jnp.asarray(model.label_vectors())
+    sampler = Blueprint.of(Config.from_settings(model.settings), data).head["sampler"]
+    size, table = model.settings["batch_size"], jnp.asarray(model.label_vectors())
     rows = np.random.default_rng(0).permutation(test.labels.shape[0])[: _BATCHES * size]
     hidden = jnp.asarray(model.encode(test.features[rows]))
-    tables = jax.jit(plan.sampler.build)(jax.random.key(0), table, hidden)
-    no_labels, sample = jslide.SparseRows.from_padded(jnp.full((size, 1), -1)), jax.jit(plan.sampler.sample)
+    tables = jax.jit(sampler.build)(jax.random.key(0), table, hidden)
+    no_labels, sample = jslide.SparseRows.from_padded(jnp.full((size, 1), -1)), jax.jit(sampler.sample)
     masses, shares = [], []
     for start in range(0, len(rows) - size + 1, size):
         batch = hidden[start : start + size]

@@ -36,6 +36,7 @@ from jslide.data.dataset import Dataset
 from jslide.ops.backend import use_backend
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
+from jslide.training.job import start_engine
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 WINDOWS = 4  # timed apart, so that a stall of the host can be told from a slow step
@@ -132,14 +133,13 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
     config = resolve(Config.from_settings(case.settings), data)
     with use_backend(config.backend):
         began = time.perf_counter()
-        engine = Engine(config, data)
-        engine.start()
-        engine.build_tables()
+        blueprint, _, engine = start_engine(config, data)
+        engine.start(blueprint.build(config.seed))
     steps = endless_steps(engine, data.features.shape[0], config.learning_rate)
 
     def run(count: int) -> int:
         rows = sum(itertools.islice(steps, count))
-        jax.block_until_ready((engine.state, engine.tables))
+        jax.block_until_ready((engine.leaves, engine.tables))
         return rows
 
     period = -(-config.rebuild_rows // config.batch_size)
@@ -154,7 +154,7 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
     step_ms = sum(windows) / WINDOWS
     start = time.perf_counter()
     for _ in range(5):
-        engine.build_tables()
+        engine.rebuild()
         jax.block_until_ready(engine.tables)
     rebuild_ms = (time.perf_counter() - start) / 5 * 1e3
     if profile:
@@ -166,7 +166,7 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
         "rebuild_share": round(rebuild_ms / period / step_ms, 3),
         "epoch_seconds": round(step_ms * data.features.shape[0] / config.batch_size / 1e3, 2),
         "compile_seconds": round(compiled - began, 1),
-        "finite": bool(np.isfinite(engine.state.loss)),
+        "finite": bool(np.isfinite(engine.get()[1].loss)),
         "process_peak_gb": round(
             (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9, 1
         ),

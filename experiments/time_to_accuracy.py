@@ -27,11 +27,12 @@ from folders import read_folder
 from jslide.cli.jax_setup import prepare_jax
 from jslide.config.files import parse_assignments
 from jslide.config.keys import Config
-from jslide.inference.metrics import evaluate
-from jslide.inference.model import Model
+from jslide.data.batches import network_inputs
+from jslide.training import validation
 from jslide.training.defaults import resolve
-from jslide.training.engine import Engine
-from jslide.training.loop import Job, epoch_rates, train
+from jslide.training.feed import Examples
+from jslide.training.job import Job, start_engine, train
+from jslide.training.loop import epoch_rates
 from jslide.training.progress import Progress
 
 COMPARED = ("full", "lsh")
@@ -53,19 +54,16 @@ def scores_within_epochs(job: Job, checks: int) -> Iterator[tuple[float, float]]
     """The epochs done and P@1, `checks` times in each epoch."""
     config, data = resolve(job.config, job.data), job.data
     assert config.epochs and job.test
-    engine, rows, seen = Engine(config, data), np.arange(data.labels.shape[0], dtype=np.int32), 0
-    counts = np.bincount(data.labels.indices, minlength=data.labels.shape[1])
-    engine.start()
-    engine.build_tables()
+    (blueprint, _, engine), seen = start_engine(config, data), 0
+    rows = np.arange(data.labels.shape[0], dtype=np.int32)
+    test = Examples(network_inputs(job.test.features, config.value_power, config.normalize), job.test.labels)
+    engine.start(blueprint.build(config.seed))
     for epoch in range(config.epochs):
         rates = epoch_rates(config, Progress(config.epochs, config.epochs, epoch=epoch))
         for size in engine.run_epoch(rows, epoch, rates, rows_seen=seen):
             seen += size
             if seen * checks // len(rows) > (seen - size) * checks // len(rows):
-                model = Model(
-                    engine.plan.architecture, engine.state.weights, job.schema, counts, len(rows), {}
-                )
-                yield seen / len(rows), evaluate(model, job.test, ks=[1])["p@1"]
+                yield seen / len(rows), validation.score(engine.network, test)["p@1"]
 
 
 def timed(scores: list[list[tuple[float, float]]], ends: list[Point]) -> list[Point]:

@@ -22,7 +22,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jslide.ops.backend import current_backend, matmul_dtype
-from jslide.ops.top_k import top_k
+from jslide.ops.label_vectors import LabelVectors
+from jslide.ops.top_k import best_labels
 
 
 def milliseconds(function: Callable[..., Any], *arguments: jax.Array, calls: int) -> float:
@@ -56,7 +57,7 @@ def main() -> None:
     sizes = parser.parse_args()
     hidden = jax.random.normal(jax.random.key(0), (sizes.rows, sizes.width))
     vectors = jax.random.normal(jax.random.key(1), (sizes.labels, sizes.width))
-    ours = jax.jit(functools.partial(top_k, k=sizes.k))
+    ours = jax.jit(lambda hidden, table: best_labels(hidden, LabelVectors(table), sizes.k, len(table)))
     report = {"card": jax.devices()[0].device_kind, "jax": jax.__version__, "backend": current_backend()}
     report |= vars(sizes)
     for dtype in ("bfloat16", "float32"):

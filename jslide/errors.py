@@ -10,7 +10,13 @@ class InputError(ValueError):
 
 
 class DataError(InputError):
-    """A data file cannot be read. `line` counts from 1, and is None for the file as a whole."""
+    """Data cannot be read or used.
+
+    Args:
+        cause: What is wrong, and how to mend it.
+        path: The file, if it is one.
+        line: From 1; None for the file as a whole.
+    """
 
     def __init__(
         self, cause: str, path: str | os.PathLike[str] | None = None, line: int | None = None

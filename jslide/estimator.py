@@ -27,16 +27,31 @@ _BLOCK_ROWS = 16_384
 
 
 class SlideClassifier(ClassifierMixin, BaseEstimator):
-    """A classifier for very many labels, with one or several a row.
+    """A scikit-learn classifier for very many labels, with one or several a row.
 
-    `hidden`, `epochs`, `batch_size`, `learning_rate`, `dropout` and `active_labels` are the config keys of
-    those names, and None derives them from the data. `settings` holds any other keys of training, as in
-    `{"head": "dot"}`. `threshold` is the probability from which `predict` gives a label, where rows have
-    several; None gives each row its best label, and any others from 0.5.
+    scikit-learn cannot stratify lists of labels, so with those give its searches a splitter, such as
+    `cv=KFold(3, shuffle=True)`. Where the first six arguments are None, they are derived from the data.
 
-    After `fit`, `model_` is the `jslide.Model`, whose label ids are places in `classes_`, and `history_` has
-    each epoch's loss and precision. scikit-learn cannot stratify lists of labels, so with those give its
-    searches a splitter, such as `cv=KFold(3, shuffle=True)`.
+    Args:
+        hidden: The widths of the hidden layers.
+        epochs: Passes over the rows.
+        batch_size: Rows a step.
+        learning_rate: Adam's, at the start.
+        dropout: The share of the last hidden layer's units that training drops.
+        active_labels: How many a step scores.
+        threshold: The probability from which `predict` gives a label, where rows have several. None gives
+            each row its best label, and any others from 0.5.
+        random_state: The seed.
+        settings: Any other config keys of training, as in `{"head": "dot"}`.
+
+    Attributes:
+        classes_: The labels.
+        model_: The `jslide.Model`, whose label ids are places in `classes_`.
+        history_: Each epoch's loss and precision.
+
+    Example:
+        >>> classifier = jslide.SlideClassifier().fit(X, [["tea"], ["pot", "tea"], ["cup"]])
+        >>> labels, chances = classifier.predict_top_k(X, k=2, probabilities=True)
     """
 
     def __init__(
@@ -63,7 +78,13 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         self.settings = settings
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> SlideClassifier:
-        """`X` is a sparse or dense matrix. `y` is a 0/1 matrix, lists of ids or names, or one label a row."""
+        """Trains a new model.
+
+        Args:
+            X: A sparse or dense matrix.
+            y: A 0/1 matrix, a list of ids or names for each row, or one label a row.
+            sample_weight: Multiplies each row's loss.
+        """
         config, features = self._config(), as_features(X)
         if 0 in features.shape:
             noun = "feature" if features.shape[0] else "sample"
@@ -78,7 +99,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
             raise DataError("no row of y has a label, so there is nothing to learn.")
         schema = Schema(features.shape[1], labels.shape[1], _names(form.classes))
 
-        from jslide.training.loop import Job, train
+        from jslide.training.job import Job, train
 
         model, progress = train(Job(config, Dataset(features, labels), schema, row_weights=weights))
         validate_data(self, X if hasattr(X, "columns") else features, skip_check_array=True)
@@ -107,7 +128,13 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
     def predict_top_k(
         self, X: Any, k: int = 5, *, probabilities: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's best labels, best first, and their scores or probabilities: [rows, min(k, labels)]."""
+        """Each row's best labels, best first, and their scores: both [rows, min(k, labels)].
+
+        Args:
+            X: As for `fit`.
+            k: Labels a row.
+            probabilities: Give those in place of the scores.
+        """
         features = self._features(X)
         ids, scores = self.model_.predict(features, k)
         return self.classes_[ids], self.model_.probabilities(features, ids) if probabilities else scores
@@ -118,7 +145,13 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         return self.model_.probabilities(features)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """P@1, from 0 to 1: the share of rows whose best label is true. For one label a row, accuracy."""
+        """P@1, from 0 to 1: the share of rows whose best label is true. For one label a row, accuracy.
+
+        Args:
+            X: As for `fit`.
+            y: Likewise. Labels that `fit` never saw are misses.
+            sample_weight: Of each row in the mean.
+        """
         features = self._features(X)
         labels, form = read_labels(y, lists_may_be_matrix=self._form.kind != "lists")
         _check_rows(features, labels)
@@ -131,7 +164,12 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         return float(np.average(hits, weights=weights))
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """The model and its label names, without pickle, for `jslide.load` and the commands."""
+        """Writes the model and its label names, without pickle, for `jslide.load` and the commands.
+
+        Args:
+            folder: It is made if need be.
+            overwrite: Replace a model that is there.
+        """
         check_is_fitted(self)
         self.model_.save(folder, overwrite)
 

@@ -1,11 +1,23 @@
+import atexit
+import importlib.metadata
 import os
+import shutil
+import tempfile
 
 # To run the kernels for real: JAX_PLATFORMS=cuda python -m pytest tests/ops tests/nn tests/lsh
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling is most of the suite's time, and its arrays are too small to repay optimised code.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The older code generator, which only jaxlib 0.10 still has, takes a third of the time.
+OLDER = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + OLDER)
+
+# The workers, and the commands that tests start, share what they compile. It lasts for one run of the suite.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jslide-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
 import jax
 import pytest

@@ -1,5 +1,6 @@
 """Runs the python and sh blocks of each page, in order, in an empty folder."""
 
+import inspect
 import os
 import re
 import shlex
@@ -9,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import jslide
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -73,3 +76,12 @@ def test_blocks_run_in_order_and_any_failure_counts(last, status, tmp_path):
     (page := tmp_path / "page.md").write_text("".join(f"```{block}\n```\n" for block in blocks))
     done = run_page(page, tmp_path)
     assert (done.stdout, done.returncode) == ("10\n", status)
+
+
+@pytest.mark.parametrize("name", sorted(set(jslide.__all__) - {"PAD", "Model"}))
+def test_a_public_name_s_docstring_describes_its_arguments(name):
+    thing = getattr(jslide, name)
+    assert inspect.getdoc(thing)
+    if not (inspect.isclass(thing) and issubclass(thing, Exception)):
+        described = set(re.findall(r"(?m)^    \*?(\w+): ", inspect.getdoc(thing)))
+        assert set(inspect.signature(thing).parameters) - {"args", "kwargs"} <= described

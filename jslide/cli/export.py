@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jslide.errors import InputError
+from jslide.inference.model import from_saved
 from jslide.io.atomic import replacing
 from jslide.saved.array_files import header
 from jslide.saved.folder import read_model
@@ -40,10 +41,8 @@ def main(argv: list[str] | None = None) -> None:
         if os.path.lexists(path) and not arguments.overwrite:
             raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
 
-    from jslide.inference.model import Model
-
-    model = Model(*saved)
-    labels, width = saved.architecture.labels, model.label_vectors(0, 0).shape[1]
+    model = from_saved(saved)
+    labels, width = saved.schema.labels, model.label_vectors(0, 0).shape[1]
     step = max(_CHUNK_VALUES // width, 1)
     chunks = (model.label_vectors(at, at + step).astype("<f4").tobytes() for at in range(0, labels, step))
     _write_whole(out, itertools.chain([header("float32", (labels, width))], chunks))

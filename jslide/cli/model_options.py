@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax, warn_if_gpu_unused
@@ -14,13 +14,12 @@ from jslide.config.files import parse_assignments
 from jslide.config.keys import Config, check_key
 from jslide.data.sources import check_readable
 from jslide.errors import ConfigError
+from jslide.inference.model import Model, from_saved
 from jslide.inference.requests import SEARCHES
 from jslide.io.options import ReadOptions
 from jslide.io.streams import check_file
-from jslide.saved.folder import Saved, read_model
-
-if TYPE_CHECKING:
-    from jslide.inference.model import Model
+from jslide.saved.folder import read_model
+from jslide.saved.parts import Saved
 
 _READ_KEYS = tuple(field.name for field in dataclasses.fields(ReadOptions))
 _KEYS = (*_READ_KEYS, "devices", "backend", "neighbours")
@@ -79,8 +78,6 @@ def start_model(request: Request) -> Model:
     if "backend" in request.settings:
         os.environ["JSLIDE_BACKEND"] = request.settings["backend"]
     warn_if_gpu_unused()
-    from jslide.inference.model import from_saved
-
     return from_saved(
         request.saved, int(request.settings.get("devices") or 1), request.settings.get("neighbours")
     )

@@ -22,7 +22,9 @@ from jslide.config.keys import Config
 from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
 from jslide.io.options import INHERITED_KEYS, ReadOptions, read_settings
-from jslide.saved.folder import Saved, has_model, read_model
+from jslide.saved.folder import has_model, read_model
+from jslide.saved.format_1 import architecture_of
+from jslide.saved.parts import Saved
 from jslide.training import folder
 from jslide.training.resuming import resumed_config
 
@@ -74,7 +76,7 @@ def main(argv: list[str] | None = None) -> None:
     starting.join()
     leads = _join_processes(arguments)
     warn_if_gpu_unused()
-    from jslide.training.loop import Job
+    from jslide.training.job import Job
     from jslide.training.run import rescore, run
 
     started = time.perf_counter()
@@ -88,9 +90,9 @@ def main(argv: list[str] | None = None) -> None:
     else:
         if arguments.resume and not resume:
             logger.warning(f"{out} has no checkpoint, so training starts from the beginning.")
-        if leads and not resume:
-            folder.remove_checkpoints(out)
         with contextlib.nullcontext() if is_named else folder.removed_if_empty(out):
+            if leads and not resume:
+                folder.remove_checkpoints(out)
             result = run(job, exclude)
     seconds = {"read": read - began, "start": started - read, "total": time.perf_counter() - began}
     print(
@@ -127,7 +129,7 @@ def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Confi
     """`config` with the network of the model that it starts from, and the reading options it inherits."""
     if earlier is None:
         return config
-    shape = earlier.architecture
+    shape = architecture_of(earlier)
     network: dict[str, Any] = {
         "hidden": shape.hidden,
         "activation": shape.activation,
@@ -149,7 +151,7 @@ def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Confi
     # Detected columns stay unset, or a run repeated from config.toml would require them of every file.
     inherited = {key: getattr(options, key) for key in INHERITED_KEYS if key not in schema.detected}
     if "weights_dtype" not in given:
-        inherited["weights_dtype"] = earlier.weights["label_table"].dtype.name
+        inherited["weights_dtype"] = earlier.needed("head").arrays["label_table"].dtype.name
     return dataclasses.replace(config, **network, **inherited, scale=config.scale or shape.scale)
 
 

@@ -1,1 +1,1 @@
-"""The saved model, top-k prediction and metrics."""
+"""The model: search, the vote and metrics. Only its `device` back end imports JAX."""

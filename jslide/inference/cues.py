@@ -1,4 +1,4 @@
-"""Labels that one feature gives away, as a rare word does that names them. This file imports no JAX."""
+"""Labels that one feature gives away, as a rare word does that names them."""
 
 from __future__ import annotations
 

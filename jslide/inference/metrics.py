@@ -1,21 +1,19 @@
-"""The metrics of extreme classification, in percent over every row. This file imports no JAX."""
+"""The metrics of extreme classification, in percent over every row."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, DataError
+from jslide.inference.model import Model
 from jslide.inference.requests import as_exclusions, check_k
-
-if TYPE_CHECKING:
-    from jslide.inference.model import Model
 
 PROPENSITY_A, PROPENSITY_B = 0.55, 1.5
 _DECIMALS = 4
@@ -39,7 +37,7 @@ def evaluate(
     a = model.settings.get("propensity_a", PROPENSITY_A) if propensity_a is None else propensity_a
     b = model.settings.get("propensity_b", PROPENSITY_B) if propensity_b is None else propensity_b
     scorer = Scorer(ks, model.label_counts, model.training_rows, a, b)
-    rows, k = dataset.labels.shape[0], min(max(scorer.ks), model.architecture.labels)
+    rows, k = dataset.labels.shape[0], min(max(scorer.ks), model.schema.labels)
     if dataset.features.shape[0] != rows:
         raise DataError(f"there are {dataset.features.shape[0]:,} rows of features, but {rows:,} of labels.")
     exclude = as_exclusions(exclude, rows, model.schema)

@@ -1,223 +1,242 @@
-"""A trained network, and what it predicts."""
+"""A trained model, and what it predicts."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import logging
 import numbers
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 from scipy import sparse
 
 from jslide.config.keys import check_value
+from jslide.data.batches import network_inputs
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError, ModelError
-from jslide.inference import placement, programs
-from jslide.inference.batching import Batch, bucket
+from jslide.inference import ranking
 from jslide.inference.neighbours import Voters, with_neighbours
-from jslide.inference.pipeline import Then, run_batches
 from jslide.inference.requests import as_exclusions, as_label_ids, check_k, check_search
-from jslide.inference.shortlists import Shortlister, choose_shortlister
 from jslide.io.arrays import as_features
-from jslide.io.matrices import with_width
-from jslide.nn.architecture import ROW_WEIGHTS, Architecture
-from jslide.ops.backend import uses_kernels
-from jslide.ops.gather import TINY_SQUARE
-from jslide.ops.label_vectors import LabelVectors
-from jslide.ops.shards import make_mesh
-from jslide.ops.sparse import PAD
-from jslide.saved import folder as storage
+from jslide.io.matrices import rows_between, with_width
+from jslide.saved import folder as model_folder
+from jslide.saved import format_1
+from jslide.saved.parts import Saved
 
 logger = logging.getLogger("jslide")
 
-_HOST_CHUNK = 1 << 20
-# Programs with collectives deadlock if two threads start them in different orders on different devices.
-_mesh_lock = threading.RLock()
-
-
-class _Network(NamedTuple):
-    encoder: dict[str, jax.Array]
-    vectors: LabelVectors
+_BLOCK_ROWS, _BLOCK_VALUES = 16_384, 1 << 22  # the rows, and the results, that are worked on at once
 
 
 class Model:
-    """A trained network. Threads may share one.
+    """A trained model, from `jslide.load` or `SlideClassifier.model_`. Threads may share one.
 
-    `weights` are named as in `Architecture.shapes`. They are not copied, so they must not be changed or
-    donated while the model is in use. Row weights may end in padding, and may be sharded over `make_mesh`. If
-    that spans processes, each must make the same calls. `extras` are further arrays to save with the model,
-    such as the training rows whose vote is part of the score.
+    The constructor takes one as release 0.1 laid it out, which is how that release's pickles open. Weights
+    are not copied, so they must not be changed or donated while the model is in use. If they span processes,
+    each process must make the same calls, in the same order.
+
+    Attributes:
+        schema: What its feature and label ids mean.
+        settings: The config of the run that trained it.
+        label_counts: How many of the training rows had each label.
+        training_rows: Their number.
+
+    Example:
+        >>> model = jslide.load("runs/shop")
+        >>> ids, scores = model.predict(["a cup of clay"], k=2)
+        >>> [model.label_names[i] for i in ids[0]]
     """
 
     def __init__(
         self,
-        architecture: Architecture,
-        weights: Mapping[str, np.ndarray | jax.Array],
+        architecture: format_1.Architecture,
+        weights: Mapping[str, Any],
         schema: Schema,
         label_counts: np.ndarray,
         training_rows: int,
         settings: Mapping[str, Any],
-        extras: Mapping[str, np.ndarray | jax.Array] | None = None,
-        *,
-        _voters: Voters | None = None,  # those of `extras`, if training has made them ready
+        extras: Mapping[str, Any] | None = None,
     ) -> None:
-        self.architecture, self.weights, self.schema = architecture, dict(weights), schema
-        self.label_counts, self.training_rows = np.asarray(label_counts), int(training_rows)
-        self.settings, self.extras = dict(settings), dict(extras or {})
-        self._check_shapes()
-        self._voters = _voters or Voters.from_extras(self.extras, schema)
-        self._mesh = placement.mesh_of(self.weights)
-        self._lock = threading.RLock()
-        self._network: _Network | None = None
-        self._tables: tuple[Shortlister, Any] | None = None
-        self._warned_of_width = False
+        parts = format_1.to_parts(architecture, weights, label_counts, training_rows, extras or {})
+        self.__setstate__(Saved(parts, schema, dict(settings)))
+
+    def __setstate__(self, saved: Saved) -> None:
+        self._saved, self.schema, self.settings = saved, saved.schema, saved.settings
+        self.label_counts, self.training_rows = saved.label_counts, saved.training_rows
+        self._head, self._voters = saved.needed("head"), Voters.of(saved)
+        sizes = saved.parts[0].config["features"], self._head.config["labels"]
+        if (self.schema.features, self.schema.labels) != sizes or self.label_counts.shape != sizes[1:]:
+            raise ValueError(f"{self.schema} and {self.label_counts.shape} counts do not fit the weights")
+        self._lock, self._devices, self._warned_of_width = threading.RLock(), 1, False
+        self._started: Any = None
+
+    def __getstate__(self) -> Saved:
+        """For `pickle` and `copy`, as scikit-learn's tools use them. The copy is on the host."""
+        parts = [
+            dataclasses.replace(
+                part, arrays={n: self._to_host(a)[: part.rows.get(n)] for n, a in part.arrays.items()}
+            )
+            for part in self._saved.parts
+        ]
+        return self._saved._replace(parts=parts)
 
     def __repr__(self) -> str:
         return f"Model({self.architecture})"
-
-    def __reduce__(self) -> tuple[type[Model], tuple[Any, ...]]:
-        """For `pickle` and `copy`, as scikit-learn's tools use them. The copy is on the host."""
-        weights = {
-            n: placement.to_host(self.weights[n])[: s[0]] for n, s in self.architecture.shapes().items()
-        }
-        extras = {name: placement.to_host(array) for name, array in self.extras.items()}
-        return type(self), tuple(self._saved()._replace(weights=weights, extras=extras))
 
     @property
     def label_names(self) -> Sequence[str] | None:
         """The name of each label id, or None if the labels were numbers."""
         return self.schema.label_names
 
+    @property
+    def architecture(self) -> format_1.Architecture:
+        """The network's sizes and settings."""
+        return format_1.architecture_of(self._saved)
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """The network's arrays by name. Tables that are split over devices end in padding."""
+        return self._saved.parts[0].arrays | self._head.arrays
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """The other arrays, such as the training rows that vote."""
+        return part.arrays if (part := self._saved.part("vote") or self._saved.part("extras")) else {}
+
     def predict(
         self, X: Any, k: int = 5, *, exclude: Any = None, search: str = "exact"
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's best labels, best first: int32 ids and float32 scores, both [rows, min(k, labels)].
-
-        `X` is a sparse or dense matrix, or a list of strings for a model trained on text. Columns that the
-        model lacks are ignored, and missing ones are zero.
+        """Each row's best labels, best first.
 
         A score is the label's logit: `scale` times the cosine of the row's hidden vector and the label's
         (their dot product, for a dot head), plus any bias. To that is added a bonus if the row's nearest
         training rows have the label. It is no probability: see `probabilities`.
 
-        `exclude` names labels that a row must not get: a sparse [rows, labels] matrix, or a list of ids or
-        names for each row. `search` is "exact", which scores every label, or "tables", which scores those
-        that have a bonus or that hash tables find; the tables are built at first use. Where exclusions
-        or tables leave too few labels, a row ends in ids of -1, with scores of -inf. A string with no
-        known word gets no labels, so it has only those.
+        Args:
+            X: A sparse or dense matrix, or a list of strings for a model trained on text. Columns that the
+                model lacks are ignored, and missing ones are zero.
+            k: Labels a row.
+            exclude: Labels that a row must not get: a sparse [rows, labels] matrix, or a list of ids or
+                names for each row.
+            search: "exact" scores every label. "tables" scores those that have a bonus or that hash tables
+                find; the tables are built at first use.
+
+        Returns:
+            int32 ids and float32 scores, both [rows, min(k, labels)]. Where too few labels are left, a row
+            ends in ids of -1, with scores of -inf. A string with no known word has only those.
         """
-        k = min(check_k(k), self.architecture.labels)
+        k, features = min(check_k(k), self.schema.labels), self._features(X)
         check_search(search)
-        features, blank = self._rows(X)
-        ids, scores = self._rank(features, k, as_exclusions(exclude, features.shape[0], self.schema), search)
-        ids[blank], scores[blank] = -1, -np.inf
+        count, exclude = features.shape[0], as_exclusions(exclude, features.shape[0], self.schema)
+        ids, scores = np.full((count, k), -1, np.int32), np.full((count, k), -np.inf, np.float32)
+        # A row fetches enough labels to have k left after its exclusions.
+        needed = k + (np.zeros(count, int) if exclude is None else np.diff(exclude.indptr))
+        fetches = np.minimum(ranking.padded_size(needed), self.schema.labels)
+        for fetch in np.unique(fetches).tolist():
+            for rows, part in _blocks(features, fetch, np.flatnonzero(fetches == fetch)):
+                votes, banned = self._votes(part), None if exclude is None else exclude[rows]
+                found = self._backend.score(self._inputs(part), fetch, votes.ids, search=search)
+                _check_finite(found.finite & (found.logits < np.inf).all(axis=1), rows)
+                best = ranking.best(found, votes, banned, k)
+                ids[rows, : best[0].shape[1]], scores[rows, : best[0].shape[1]] = best
+        ids[blank := self._blank(features)], scores[blank] = -1, -np.inf
         return ids, scores
 
     def probabilities(self, X: Any, ids: Any = None) -> np.ndarray:
-        """For `ids` [rows, n] as `predict` gives them, or for all labels: from 0 to 1, and 0 at -1.
+        """A number from 0 to 1 for each label. It keeps the order of the scores, and is not calibrated.
 
         It is 1 - (1 - p) ** m, where p is the softmax of the scores of all labels and m is the mean number of
-        labels in a training row: the chance that m draws include the label. With one label a row it is p,
-        and sums to 1. It keeps the order of the scores, and is not calibrated. For a string with no known
-        word, all are 0.
+        labels in a training row: the chance that m draws include the label. With one label a row it is p.
+
+        Args:
+            X: As for `predict`. A string with no known word gets only zeros.
+            ids: [rows, n], as `predict` gives them; -1 gets 0. Or None for all labels.
         """
-        (features, blank), labels = self._rows(X), self.architecture.labels
+        features, labels = self._features(X), self.schema.labels
         ids = None if ids is None else as_label_ids(ids, features.shape[0], labels)
-        columns = labels if ids is None else ids.shape[1]
+        result = np.empty((features.shape[0], labels if ids is None else ids.shape[1]), np.float32)
         draws = max(float(self.label_counts.sum()) / max(self.training_rows, 1), 1.0)
-        vectors, padded_columns = self._prepared().vectors, columns if ids is None else _columns(columns)
-
-        def score(hidden: jax.Array, batch: Batch, votes: programs.Votes | None) -> jax.Array:
-            wanted = None
-            if ids is not None:
-                wanted, own = (
-                    np.full((len(hidden), padded_columns), PAD, np.int32),
-                    ids[batch.start : batch.stop],
-                )
-                wanted[: len(own), :columns] = np.where(own < 0, PAD, own)
-            return programs.log_softmax(self._mesh, labels, vectors, hidden, wanted, votes)
-
-        result = np.empty((features.shape[0], columns), np.float32)
-        with self._turn():
-            for rows, logs in self._run(features, score, padded_columns, self._voters):
-                _check_finite(~np.isnan(logs).any(axis=1), range(rows.start, rows.stop))
-                with np.errstate(divide="ignore"):
-                    result[rows] = 0 - np.expm1(draws * np.log1p(-np.exp(logs[:, :columns])))
-        result[blank] = 0
+        for rows, part in _blocks(features, result.shape[1]):
+            own = None if ids is None else ids[rows]
+            logs = ranking.log_softmax(self._backend, self._inputs(part), self._votes(part), own)
+            _check_finite(~np.isnan(logs).any(axis=1), rows)
+            with np.errstate(divide="ignore"):
+                result[rows] = 0 - np.expm1(draws * np.log1p(-np.exp(logs)))
+        result[self._blank(features)] = 0
         return result
 
     def encode(self, X: Any) -> np.ndarray:
-        """[rows, width] float32, whose products with `label_vectors` are the logits, with no bonus."""
-        features, architecture = self._features(X), self.architecture
-        width = architecture.hidden[-1]
-        result = np.ones((features.shape[0], width + architecture.output_bias), np.float32)
-        with self._turn():
-            for rows, hidden in self._run(features, lambda hidden, *_: hidden, width, None):
-                result[rows, :width] = (
-                    hidden if architecture.scale is None else architecture.scale * _unit(hidden)
-                )
+        """[rows, width] float32, whose products with `label_vectors` are the logits, with no bonus.
+
+        Args:
+            X: As for `predict`.
+        """
+        features, head = self._features(X), self._head.config
+        result = np.ones((features.shape[0], head["width"] + head["use_bias"]), np.float32)
+        for rows, part in _blocks(features, head["width"]):
+            hidden = self._backend.encode(self._inputs(part))
+            result[rows, : head["width"]] = hidden if head["scale"] is None else head["scale"] * _unit(hidden)
         return result
 
     def label_vectors(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """[labels, width] float32, or a slice of its rows, for an index that searches by inner product.
+        """[labels, width] float32, for an index that searches by inner product.
 
         They have length 1 for a cosine head. An output bias is one more column, in which `encode` has 1.
+
+        Args:
+            start: The first label.
+            stop: One past the last.
         """
-        architecture = self.architecture
-        wanted, width = slice(*slice(start, stop).indices(architecture.labels)), architecture.hidden[-1]
-        table = placement.to_host(self.weights["label_table"])[wanted]
-        result = np.empty((len(table), width + architecture.output_bias), np.float32)
-        step = max(_HOST_CHUNK // width, 1)
-        for first in range(0, len(table), step):
+        wanted, head = slice(*slice(start, stop).indices(self.schema.labels)), self._head.config
+        table, width = self._to_host(self._head.arrays["label_table"])[wanted], head["width"]
+        result = np.empty((len(table), width + head["use_bias"]), np.float32)
+        for first in range(0, len(table), step := max(_BLOCK_VALUES // width, 1)):
             part = table[first : first + step].astype(np.float32)
-            result[first : first + step, :width] = part if architecture.scale is None else _unit(part)
-        if architecture.output_bias:
-            result[:, width] = placement.to_host(self.weights["label_bias"])[wanted]
+            result[first : first + step, :width] = part if head["scale"] is None else _unit(part)
+        if head["use_bias"]:
+            result[:, width] = self._to_host(self._head.arrays["label_bias"])[wanted]
         return result
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Other files in `folder` stay, and so does its old model if the save fails."""
-        storage.write_model(folder, self._saved(), overwrite)
+        """Writes the model. Other files in the folder stay, and so does its old model if the save fails.
 
-    def _saved(self) -> storage.Saved:
-        counts = self.label_counts.astype(np.int64, copy=False)
-        return storage.Saved(
-            self.architecture,
-            self.weights,
-            self.schema,
-            counts,
-            self.training_rows,
-            self.settings,
-            self.extras,
-        )
+        Args:
+            folder: It is made if need be.
+            overwrite: Replace a model that is there.
+        """
+        is_local = getattr(self._head.arrays["label_table"], "is_fully_addressable", self._devices == 1)
+        group = None if is_local else self._backend.group
+        model_folder.write_model(folder, self._saved, overwrite, group)
 
-    def _check_shapes(self) -> None:
-        shapes = self.architecture.shapes()
-        if self.weights.keys() != shapes.keys():
-            raise ValueError(f"the weights are {sorted(self.weights)}, but must be {sorted(shapes)}")
-        for name, shape in shapes.items():
-            given = self.weights[name].shape
-            if given != shape and not (name in ROW_WEIGHTS and given[1:] == shape[1:] and given > shape):
-                raise ValueError(f"{name} has the shape {given}, but must have {shape}")
-        sizes = self.architecture.features, self.architecture.labels
-        if (self.schema.features, self.schema.labels) != sizes or self.label_counts.shape != sizes[1:]:
-            raise ValueError(
-                f"{self.schema} and {self.label_counts.shape} counts do not fit {self.architecture}"
-            )
+    @property
+    def _backend(self) -> Any:
+        with self._lock:
+            if self._started is None:
+                from jslide.inference.device.backend import DeviceBackend
 
-    def _rows(self, X: Any) -> tuple[sparse.csr_matrix, np.ndarray]:
-        """The features, and the rows that are text with no known word, be it given as strings or counts."""
-        features = self._features(X)
-        is_blank = (np.diff(features.indptr) == 0) & (self.schema.featurizer is not None)
-        return features, np.flatnonzero(is_blank)
+                self._started = DeviceBackend.from_parts(self._saved.parts[:2], self.settings, self._devices)
+            return self._started
+
+    def _to_host(self, array: Any) -> np.ndarray:
+        return array if isinstance(array, np.ndarray) else self._backend.to_host(array)
+
+    def _inputs(self, features: sparse.csr_matrix) -> sparse.csr_matrix:
+        return network_inputs(features, **self._saved.needed("input_scaling").config)
+
+    def _votes(self, features: sparse.csr_matrix) -> ranking.Votes:
+        if self._voters is None:
+            return ranking.Votes.none(features.shape[0])
+        return ranking.Votes.of(self._voters.bonuses(features, self._backend), self._voters.rule.labels)
+
+    def _blank(self, features: sparse.csr_matrix) -> np.ndarray:
+        """Marks the rows that are text with no known word, be it given as strings or counts."""
+        return (np.diff(features.indptr) == 0) & (self.schema.featurizer is not None)
 
     def _features(self, X: Any) -> sparse.csr_matrix:
-        width, featurizer = self.architecture.features, self.schema.featurizer
+        width, featurizer = self.schema.features, self.schema.featurizer
         if isinstance(X, Iterator):
             X = list(X)
         if _is_text(X):
@@ -233,92 +252,47 @@ class Model:
             logger.warning(f"Features with ids from {width} up were not in training, and are ignored.")
         return features
 
-    def _rank(
-        self, features: sparse.csr_matrix, k: int, exclude: sparse.csr_matrix | None, search: str
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A row fetches enough labels to have k left after its exclusions."""
-        count, labels = features.shape[0], self.architecture.labels
-        ids, scores = np.full((count, k), -1, np.int32), np.full((count, k), -np.inf, np.float32)
-        extra = np.zeros(count, np.int64) if exclude is None else np.diff(exclude.indptr).astype(np.int64)
-        distinct, kinds = np.unique(extra, return_inverse=True)
-        fetches = np.array([min(_columns(k + n), labels) for n in distinct.tolist()], np.int64)[kinds]
-        with self._turn():
-            vectors = self._prepared().vectors
-            shortlister, tables = self._hash_tables() if search == "tables" else (None, None)
-            for fetch in np.unique(fetches).tolist():
-                chosen = np.flatnonzero(fetches == fetch)
-
-                def best(
-                    hidden: jax.Array, _: Batch, votes: programs.Votes | None, fetch: int = fetch
-                ) -> Any:
-                    return programs.search(
-                        self._mesh, labels, fetch, shortlister, vectors, tables, hidden, votes
-                    )
-
-                part = features if len(chosen) == count else features[chosen]
-                for places, (found, logits, finite) in self._run(part, best, fetch, self._voters):
-                    rows = chosen[places]
-                    _check_finite(finite, rows)
-                    if exclude is not None:
-                        found, logits = _without(found, logits, exclude[rows])
-                    found, logits = found[:, :k], logits[:, :k]
-                    ids[rows, : found.shape[1]] = np.where(found == PAD, -1, found)
-                    scores[rows, : found.shape[1]] = logits
-        return ids, scores
-
-    def _run(
-        self, features: sparse.csr_matrix, then: Then, columns: int, voters: Voters | None
-    ) -> Iterator[tuple[slice, Any]]:
-        encoder = self._prepared().encoder
-        return run_batches(self._mesh, self.architecture, encoder, features, then, columns, voters)
-
-    def _turn(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._mesh is None else _mesh_lock
-
-    def _prepared(self) -> _Network:
-        with self._lock:
-            if self._network is None:
-                weights, scale = placement.place(self.weights, self._mesh), self.architecture.scale
-                table, bias = weights.pop("label_table"), weights.pop("label_bias", None)
-                factors = None if scale is None else programs.factors(self._mesh, scale, table)
-                rounded = placement.rounded_copy(table, self._mesh) if uses_kernels() else None
-                self._network = _Network(weights, LabelVectors(table, factors, bias, rounded))
-            return self._network
-
-    def _hash_tables(self) -> tuple[Shortlister, Any]:
-        with self._lock:
-            if self._tables is None:
-                labels, vectors = self.architecture.labels, self._prepared().vectors
-                shortlister = choose_shortlister(self.settings, labels)
-                self._tables = shortlister, programs.build_tables(self._mesh, labels, shortlister, vectors)
-            return self._tables
-
 
 def load(folder: str | os.PathLike[str], devices: int = 1, neighbours: int | None = None) -> Model:
-    """The model that training saved in `folder`, with its rows spread over `devices` devices.
+    """Opens a saved model.
 
     The files are checked and then mapped into memory, so on a CPU processes share one copy of the weights.
-    `neighbours` replaces the number of training rows that vote on a row's labels; 0 leaves the network alone.
+
+    Args:
+        folder: What training or `Model.save` wrote.
+        devices: How many to spread its tables over.
+        neighbours: Another number of training rows to vote on a row's labels; 0 leaves the network alone.
+
+    Raises:
+        ModelError: If the folder is missing, damaged, or from a newer release.
     """
-    return from_saved(storage.read_model(folder), devices, neighbours)
+    return from_saved(model_folder.read_model(folder), devices, neighbours)
 
 
-def from_saved(saved: storage.Saved, devices: int = 1, neighbours: int | None = None) -> Model:
+def from_saved(saved: Saved, devices: int = 1, neighbours: int | None = None) -> Model:
     if isinstance(devices, bool) or not isinstance(devices, numbers.Integral) or devices < 1:
         raise ConfigError(f"devices must be a whole number of at least 1; got {devices!r}.")
-    if devices > 1:
-        saved = saved._replace(weights=placement.place(saved.weights, make_mesh(devices)))
     if (neighbours := check_value("neighbours", neighbours)) is not None:
-        settings = {**saved.settings, "neighbours": neighbours}
-        saved = saved._replace(settings=settings, extras=with_neighbours(saved.extras, neighbours))
+        saved = with_neighbours(saved, neighbours)
+    model = Model.__new__(Model)
     try:
-        return Model(*saved)
+        model.__setstate__(saved)
     except (ValueError, LookupError, TypeError) as error:
         raise ModelError(f"the saved model is damaged ({error}). Train it anew.") from None
+    if devices > 1:
+        model._devices = int(devices)
+        _ = model._backend  # too many devices are refused now
+    return model
 
 
-def _columns(wanted: int) -> int:
-    return 8 if wanted <= 8 else bucket(wanted, 16)
+def _blocks(
+    features: sparse.csr_matrix, columns: int, rows: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray, Any]]:
+    """The `rows`, or all, and their features, in blocks whose results of `columns` columns stay small."""
+    rows = np.arange(features.shape[0]) if rows is None else rows
+    features = features if len(rows) == features.shape[0] else features[rows]
+    for start in range(0, len(rows), step := min(max(_BLOCK_VALUES // max(columns, 1), 1), _BLOCK_ROWS)):
+        yield rows[start : start + step], rows_between(features, start, start + step)
 
 
 def _is_text(X: Any) -> bool:
@@ -330,23 +304,12 @@ def _is_text(X: Any) -> bool:
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + TINY_SQUARE)
+    return vectors / np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-12)
 
 
-def _check_finite(finite: np.ndarray, rows: Sequence[int] | np.ndarray) -> None:
+def _check_finite(finite: np.ndarray, rows: np.ndarray) -> None:
     if not finite.all():
         raise DataError(
             f"the scores of row {rows[int(finite.argmin())]} (from 0) are not finite. Scale its values down; "
             "or, if training diverged, lower learning_rate."
         )
-
-
-def _without(
-    ids: np.ndarray, scores: np.ndarray, exclude: sparse.csr_matrix
-) -> tuple[np.ndarray, np.ndarray]:
-    """Closes the gaps that excluded labels leave."""
-    rows = np.arange(len(ids)) << 32
-    gone = np.isin(rows[:, None] + ids, np.repeat(rows, np.diff(exclude.indptr)) + exclude.indices)
-    order = np.argsort(gone, axis=1, kind="stable")
-    ids, scores = np.where(gone, PAD, ids), np.where(gone, -np.inf, scores)
-    return np.take_along_axis(ids, order, axis=1), np.take_along_axis(scores, order, axis=1)

@@ -1,29 +1,24 @@
 """The vote of a row's nearest training rows, which adds to the network's logits.
 
 A hidden vector blurs rare features, and the training rows keep them. The rows, their index and the rule's
-constants are among a model's extras, so that every release scores a saved model alike.
+constants are a part of the model, so that every release scores a saved model alike.
 """
 
 from __future__ import annotations
 
-import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_matrix
+from scipy.sparse import csr_matrix, vstack
 
 from jslide.data.dataset import Dataset, is_small
-from jslide.data.schema import Schema
 from jslide.errors import ConfigError
 from jslide.inference.cues import build_cues, strongest_cues
 from jslide.inference.row_index import RowIndex, build_index, largest, nearest_rows
 from jslide.io.matrices import make_csr, rows_between
 from jslide.io.parallel import MAX_THREADS, ordered_map
-
-if TYPE_CHECKING:
-    from jslide.inference.device_index import DeviceIndex
+from jslide.saved.parts import Part, Saved
 
 _RULE = "vote_rule"
 _KEPT = ("kept_values", "kept_features", "kept_feature_offsets", "kept_labels", "kept_label_offsets")
@@ -36,7 +31,6 @@ _SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
 _HOST_ROWS = 16_384  # fewer do not repay compiling the search for an accelerator
 _DEVICE_THREADS = 8  # what a device leaves them is short NumPy calls, in which more only queue for the GIL
-_AHEAD_ROWS = 1 << 19  # whose bonuses take up to 270 MB
 _BLOCK_VALUES = 1 << 22  # the most that a block's scratch arrays should hold
 
 
@@ -66,10 +60,10 @@ def default_neighbours(features: csr_matrix) -> int:
     return 0 if _is_dense(features) else 50
 
 
-def keep_rows(data: Dataset, neighbours: int | None, row_weights: np.ndarray | None = None) -> dict[str, Any]:
-    """The extras with which a model counts votes. A row of weight 0 does not vote."""
+def keep_rows(data: Dataset, neighbours: int | None, row_weights: np.ndarray | None = None) -> list[Part]:
+    """The part, if any, with which a model counts votes. A row of weight 0 does not vote."""
     if not neighbours:
-        return {}
+        return []
     x, y = (rows_between(matrix, 0, matrix.shape[0]) for matrix in (data.features, data.labels))
     rule = Rule(neighbours, min(max(_ALL_POSTINGS // max(x.shape[0], 1), _LEAST_POSTINGS), _MOST_POSTINGS))
     if _is_dense(x):
@@ -83,14 +77,21 @@ def keep_rows(data: Dataset, neighbours: int | None, row_weights: np.ndarray | N
     # A caller may change its matrices after training, which must not change the model.
     kept = (a.copy() if a.flags.writeable else a for a in (x.data, x.indices, x.indptr, y.indices, y.indptr))
     arrays = *kept, *index, cues.data, cues.indices, cues.indptr
-    return {_RULE: np.array(rule, np.float64), **dict(zip(_KEPT + _INDEX + _CUES, arrays, strict=True))}
+    return [
+        Part(
+            "vote",
+            {},
+            {_RULE: np.array(rule, np.float64)} | dict(zip(_KEPT + _INDEX + _CUES, arrays, strict=True)),
+        )
+    ]
 
 
-def kept_rows(extras: Mapping[str, Any], schema: Schema) -> Dataset | None:
+def kept_rows(saved: Saved) -> Dataset | None:
     """What `keep_rows` was given."""
-    if _RULE not in extras:
+    if (part := saved.part("vote")) is None:
         return None
-    values, features, feature_offsets, labels, label_offsets = (np.asarray(extras[name]) for name in _KEPT)
+    arrays, schema = part.arrays, saved.schema
+    values, features, feature_offsets, labels, label_offsets = (np.asarray(arrays[name]) for name in _KEPT)
     _check_rows("features", features, feature_offsets, len(values), schema.features)
     _check_rows("labels", labels, label_offsets, len(labels), schema.labels)
     return Dataset(
@@ -99,20 +100,20 @@ def kept_rows(extras: Mapping[str, Any], schema: Schema) -> Dataset | None:
     )
 
 
-def with_neighbours(extras: Mapping[str, Any], neighbours: int) -> dict[str, Any]:
-    """`extras`, with another number of voters for each row."""
-    if _RULE in extras:
-        return {**extras, _RULE: np.array([neighbours, *extras[_RULE][1:]], np.float64)}
-    if neighbours:
+def with_neighbours(saved: Saved, neighbours: int) -> Saved:
+    """`saved`, with another number of voters for each row."""
+    if (vote := saved.part("vote")) is None and neighbours:
         raise ConfigError(
             "the model kept no training rows, so neighbours must be 0. Train it with neighbours."
         )
-    return dict(extras)
-
-
-def repays_device(features: csr_matrix) -> bool:
-    """Whether so many rows would move the search to an accelerator."""
-    return bool(features.shape[0] >= _HOST_ROWS)
+    parts = [part for part in saved.parts if part is not vote]
+    if vote:
+        parts.append(
+            Part(
+                "vote", {}, vote.arrays | {_RULE: np.array([neighbours, *vote.arrays[_RULE][1:]], np.float64)}
+            )
+        )
+    return saved._replace(parts=parts, settings=saved.settings | {"neighbours": neighbours})
 
 
 class Voters:
@@ -128,51 +129,32 @@ class Voters:
         if lists != {2 * features} or {len(index.lengths), rows.labels.shape[0]} != {count}:
             raise ValueError("the kept rows and their index have sizes that do not fit each other")
         self._lock, self._served = threading.Lock(), 0
-        self._device: DeviceIndex | None = None
-        self._ahead: tuple[csr_matrix, list[csr_matrix]] | None = None  # rows, and their bonuses
+        self._device: Any = None
         compared = 2 * rule.neighbours
         self._sizes = rule.neighbours, rule.postings, compared
         each = max(rule.postings, compared * (rows.features.nnz + rows.labels.nnz) // max(count, 1))
         self._block = min(max(_BLOCK_VALUES // each, 1), _BLOCK_ROWS)
 
     @classmethod
-    def from_extras(cls, extras: Mapping[str, Any], schema: Schema) -> Voters | None:
-        if _RULE not in extras or not extras[_RULE][0]:
+    def of(cls, saved: Saved) -> Voters | None:
+        if (part := saved.part("vote")) is None or not (arrays := part.arrays)[_RULE][0]:
             return None
-        neighbours, postings, labels, *constants = extras[_RULE].tolist()
-        rule, rows = Rule(int(neighbours), int(postings), int(labels), *constants), kept_rows(extras, schema)
+        neighbours, postings, labels, *constants = arrays[_RULE].tolist()
+        rule, rows = Rule(int(neighbours), int(postings), int(labels), *constants), kept_rows(saved)
         assert rows
-        index = RowIndex(*(np.asarray(extras[name]) for name in _INDEX))
-        values, ids, offsets = (np.asarray(extras[name]) for name in _CUES)
-        return cls(rule, rows, index, make_csr(values, ids, offsets, schema.labels))
+        index = RowIndex(*(np.asarray(arrays[name]) for name in _INDEX))
+        values, ids, offsets = (np.asarray(arrays[name]) for name in _CUES)
+        return cls(rule, rows, index, make_csr(values, ids, offsets, saved.schema.labels))
 
-    def bonuses(self, features: csr_matrix) -> Iterator[csr_matrix]:
-        """[rows, labels], in consecutive blocks. Threads work ahead."""
-        ready = self._take_ahead(features)
-        rest = rows_between(features, sum(block.shape[0] for block in ready), features.shape[0])
-        return itertools.chain(ready, self._count(rest, self._device_for(rest.shape[0])))
-
-    def expect(self, features: csr_matrix, is_asked: Callable[[], bool]) -> None:
-        """If the rows repay an accelerator, counts their bonuses there until `is_asked()`.
-
-        They are kept for the next call of `bonuses`, in case it starts with the same rows.
-        """
-        if not repays_device(features) or is_asked():
-            return
+    def bonuses(self, features: csr_matrix, backend: Any) -> csr_matrix:
+        """[rows, labels]. The search moves to the back end's device once it has been asked for many rows."""
+        rows = features.shape[0]
         with self._lock:
-            self._move()
-        if self._device:
-            first = rows_between(features, 0, _AHEAD_ROWS)
-            ready = list(itertools.takewhile(lambda _: not is_asked(), self._count(first, self._device)))
-            self._ahead = rows_between(first, 0, sum(block.shape[0] for block in ready)), ready
-
-    def _take_ahead(self, features: csr_matrix) -> list[csr_matrix]:
-        with self._lock:
-            ahead, self._ahead = self._ahead, None
-        return ahead[1] if ahead and _starts_with(features, ahead[0]) else []
-
-    def _count(self, features: csr_matrix, device: DeviceIndex | None) -> Iterator[csr_matrix]:
-        rows, block = features.shape[0], device.block if device else self._block
+            before, self._served = self._served, self._served + rows * (rows >= _BLOCK_ROWS)
+            if before < _HOST_ROWS <= self._served:
+                self._device = backend.row_search(self._index, self._rows.features, *self._sizes)
+        device = self._device if rows >= _BLOCK_ROWS else None
+        block, threads = (device.block, _DEVICE_THREADS) if device else (self._block, MAX_THREADS)
 
         def count(start: int) -> csr_matrix:
             queries = rows_between(features, start, min(start + block, rows))
@@ -180,22 +162,7 @@ class Voters:
                 return self._tally(queries, device.nearest_rows(queries))
             return self._tally(queries, nearest_rows(self._index, self._rows.features, queries, *self._sizes))
 
-        starts, threads = range(0, rows, block), _DEVICE_THREADS if device else MAX_THREADS
-        return map(count, starts) if rows <= block else ordered_map(count, starts, threads)
-
-    def _device_for(self, rows: int) -> DeviceIndex | None:
-        if rows < _BLOCK_ROWS:
-            return None
-        with self._lock:
-            before, self._served = self._served, self._served + rows
-            if before < _HOST_ROWS <= self._served:
-                self._move()
-            return self._device
-
-    def _move(self) -> None:
-        from jslide.inference.device_index import DeviceIndex
-
-        self._device = self._device or DeviceIndex.if_useful(self._index, self._rows.features, *self._sizes)
+        return count(0) if rows <= block else vstack(list(ordered_map(count, range(0, rows, block), threads)))
 
     def _tally(self, queries: csr_matrix, near: csr_matrix) -> csr_matrix:
         rule, rows = self.rule, self._rows
@@ -209,11 +176,6 @@ class Voters:
         votes, cues = near @ rows.labels, strongest_cues(self._cues, queries)
         votes.data, cues.data = rule.weight * np.log1p(votes.data / rule.floor), rule.cue_weight * cues.data
         return largest(votes + cues, rule.labels, ordered=False)
-
-
-def _starts_with(matrix: csr_matrix, first: csr_matrix) -> bool:
-    pairs = (matrix.indptr, first.indptr), (matrix.indices, first.indices), (matrix.data, first.data)
-    return all(np.array_equal(whole[: len(part)], part) for whole, part in pairs)
 
 
 def _is_dense(features: csr_matrix) -> bool:

@@ -1,4 +1,4 @@
-"""Checks on what a caller asks of a model. This file imports no JAX."""
+"""Checks on what a caller asks of a model."""
 
 from __future__ import annotations
 

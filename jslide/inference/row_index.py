@@ -1,4 +1,4 @@
-"""An inverted index that finds a row's nearest rows by cosine, in bounded time. This file imports no JAX.
+"""An inverted index that finds a row's nearest rows by cosine, in bounded time.
 
 A cosine is taken of the signed square roots of the values, each times its feature's weight.
 Each feature has two lists of postings, for the rows where it is positive and negative, largest share first.
@@ -135,7 +135,7 @@ def _partial_cosines(
 def _share_out(budget: int, queries: csr_matrix, available: np.ndarray) -> np.ndarray:
     """The postings to read for each value: `budget` a query at most."""
     sizes, claims = np.diff(queries.indptr), np.square(queries.data, dtype=np.float64)
-    claims *= np.square(claims)  # the sixth power found more of the true neighbours than lower ones
+    claims *= np.square(claims)  # the sixth power, so that the heaviest features get most of the budget
     whole = available == 0
     for _ in range(_ROUNDS):
         left = budget - _row_sums(np.where(whole, available, 0), queries.indptr)

@@ -15,32 +15,61 @@ ALIGNMENT = 16  # of a shared set's size, which keeps the rows of its matrix pro
 
 
 class Active(NamedTuple):
-    """The labels that a step scores: one set for the batch, or one for each row."""
+    """The labels that a step scores: one set for the batch, or one for each row.
 
-    ids: jax.Array  # [slots] or [rows, slots] int32, distinct within a set; `PAD` in an empty slot
-    log_chance: jax.Array  # shaped like ids: the log of the chance that each label was drawn
-    positive_slots: jax.Array  # [positives] int32: each true label's slot in its set; `PAD` if it is empty
-    trimmed: jax.Array | int = 0  # negatives that were drawn but found no room
+    Attributes:
+        ids: [slots] or [rows, slots] int32, distinct within a set, with `PAD` in an empty slot.
+        log_chance: Shaped like `ids`: the log of the chance that each label was drawn.
+        positive_slots: [positives] int32: each true label's slot in its set, and `PAD` for an empty place.
+        trimmed: How many negatives were drawn but found no room.
+    """
+
+    ids: jax.Array
+    log_chance: jax.Array
+    positive_slots: jax.Array
+    trimmed: jax.Array | int = 0
 
 
 class Sampler(Protocol):
-    """Chooses the active set. It must be hashable, as a frozen dataclass is, and its methods pure."""
+    """Chooses the active set. It must be hashable, as a frozen dataclass is, and its methods pure.
+
+    `check_sampler` tests one. To divide its work when the labels are split over devices, it may also have a
+    `for_shard(count)`, which gives the sampler for one of `count` equal blocks of the labels.
+    """
 
     def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> Any:
-        """Whatever `sample` reads, as a pytree, from the [labels, width] table and recent hidden vectors."""
+        """Makes whatever `sample` reads, as a pytree.
+
+        Args:
+            key: A random key.
+            table: [labels, width], the label vectors.
+            queries: [n, width], recent hidden vectors, of which some may be zero.
+        """
 
     def sample(
         self, tables: Any, key: jax.Array, hidden: jax.Array, positives: SparseRows, row_mask: jax.Array
     ) -> Active:
-        """An active set that has every id of `positives`. `hidden` is [rows, width] and `row_mask` [rows]."""
+        """Draws an active set.
+
+        Args:
+            tables: What `build` made.
+            key: A random key.
+            hidden: [rows, width].
+            positives: The true labels, every one of which must be in the set.
+            row_mask: [rows], false for padding.
+        """
 
 
 def active_set(
     positives: SparseRows, drawn: jax.Array, log_chance: Callable[[jax.Array], jax.Array], labels: int
 ) -> Active:
-    """One shared set of the batch's true labels and the `drawn` ones, which may repeat, or be `PAD` or -1.
+    """Makes one shared set of the batch's true labels and some drawn ones.
 
-    `log_chance(ids)` is the log of the chance that each id is among `drawn` at least once.
+    Args:
+        positives: The true labels.
+        drawn: [n] ids, which may repeat, or be `PAD` or -1.
+        log_chance: From ids to the log of the chance that each is among `drawn` at least once.
+        labels: Their number.
     """
     count = positives.ids.shape[0]
     padding = jnp.full(-(count + drawn.shape[0]) % ALIGNMENT, PAD, jnp.int32)

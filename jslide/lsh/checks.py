@@ -33,7 +33,14 @@ def check_sampler(
     A label's weight is 1 / chance when it is active, and 0 when it is not. If each weight averages 1, the
     sampled partition function is unbiased whatever the logits. So this builds tables once, samples `draws`
     times, and tests the mean weight of each label, and of groups of labels, in which a smaller bias shows.
-    Each label must be drawn often enough to judge, so use a few hundred. `mask` marks the real rows.
+
+    Args:
+        sampler: Any `Sampler`.
+        table: [labels, width]. Each label must be drawn often enough to judge, so use a few hundred.
+        hidden: [rows, width].
+        mask: [rows], false for padding.
+        draws: More find a smaller bias.
+        seed: Of the draws.
     """
     table, hidden = jnp.asarray(table), jnp.asarray(hidden)
     if table.ndim != 2 or hidden.ndim != 2 or table.shape[1] != hidden.shape[1] or draws < 100:

@@ -13,9 +13,16 @@ from jslide.ops.sparse import PAD, SparseRows
 
 @dataclass(frozen=True)
 class FullSampler:
-    """Every label is active: the full softmax."""
+    """Every label is active: the full softmax.
+
+    Args:
+        labels: Their number.
+    """
 
     labels: int
+
+    def for_shard(self, count: int) -> FullSampler:
+        return FullSampler(-(-self.labels // count))
 
     def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> None:
         return None

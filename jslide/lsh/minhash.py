@@ -19,6 +19,11 @@ class MinHash:
     """Hashes the set of a vector's top units: an eighth of them, from 1 to 32.
 
     Sets of Jaccard similarity J agree on a digit with chance J + (1 - J) / bin_size.
+
+    Args:
+        tables: Each has hash functions of its own.
+        digits: In a bucket id.
+        bin_size: The values of a digit.
     """
 
     tables: int

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,18 @@ from jslide.ops.sparse import PAD, SparseRows
 
 @dataclass(frozen=True)
 class PerRowSampler:
-    """A row's true labels, then those in at least `threshold` of its buckets, then random ones.
+    """SLIDE's sampler: each row gets its true labels, then those from its buckets, then random ones.
 
-    Random labels fill a set up to `min_active`. Where a set would pass `capacity`, labels from the buckets
-    are trimmed, each with the same chance. `capacity` must hold any row's true labels, or the loss is
-    NaN. The loss is not corrected for how labels were chosen: `log_chance` is 0.
+    The loss is not corrected for how labels were chosen: `log_chance` is 0.
+
+    Args:
+        labels: Their number.
+        family: The hash functions.
+        bucket_capacity: Labels a bucket.
+        capacity: Of a row's set. Past it, labels from the buckets are trimmed, each with the same chance. It
+            must hold any row's true labels, or the loss is NaN.
+        threshold: How many of a row's buckets a label must be in.
+        min_active: Random labels fill a set up to this.
     """
 
     labels: int
@@ -39,9 +46,13 @@ class PerRowSampler:
                 f"got {self.threshold}."
             )
 
+    def for_shard(self, count: int) -> PerRowSampler:
+        labels, capacity, least = (-(-n // count) for n in (self.labels, self.capacity, self.min_active))
+        return replace(self, labels=labels, capacity=capacity, min_active=least)
+
     def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> Tables:
         """Tables under new hash functions."""
-        return self._hash(self.family.draw(noise.branch(key, 0), table.shape[1]), key, table)
+        return self._hash(self.family.draw(noise.fold_in(key, 0), table.shape[1]), key, table)
 
     def rebuild(
         self, tables: Tables, key: jax.Array, table: jax.Array, queries: jax.Array | None = None
@@ -56,7 +67,7 @@ class PerRowSampler:
         least = min(self.min_active, self.labels, self.capacity)
         codes = query_codes(self.family, tables, jax.lax.stop_gradient(hidden))
         stored = tables.slots[jnp.arange(self.family.tables)[None, :], codes].reshape(rows, -1)
-        drawn = noise.distinct(noise.branch(key, 0), (rows, least), self.labels)
+        drawn = noise.distinct(noise.fold_in(key, 0), (rows, least), self.labels)
         candidates, found, spare = _merge(stored, drawn, self.threshold)
 
         true_ids = jnp.where(row_mask[positives.rows], positives.ids, PAD)
@@ -64,10 +75,10 @@ class PerRowSampler:
         negative = row_mask[:, None] & ~_first_mentions(candidates, true_ids, positives.rows)
 
         found &= negative
-        found_slots, kept = _choose(noise.branch(key, 1), found, true_counts, self.capacity)
+        found_slots, kept = _choose(noise.fold_in(key, 1), found, true_counts, self.capacity)
         slots = found_slots
         if least:
-            spare_slots, _ = _choose(noise.branch(key, 2), spare & negative, true_counts + kept, least)
+            spare_slots, _ = _choose(noise.fold_in(key, 2), spare & negative, true_counts + kept, least)
             slots = jnp.minimum(found_slots, spare_slots)
 
         ids = jnp.full((rows, self.capacity), PAD, jnp.int32)
@@ -80,7 +91,7 @@ class PerRowSampler:
     def _hash(self, functions: object, key: jax.Array, table: jax.Array) -> Tables:
         real = table[: self.labels]
         return build_tables(
-            self.family, functions, noise.branch(key, 1), real, self.bucket_capacity, centred=False
+            self.family, functions, noise.fold_in(key, 1), real, self.bucket_capacity, centred=False
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -24,10 +24,15 @@ TABLE_SHARE = 0.25  # of the negatives. The uniform rest bounds every label's we
 
 @dataclass(frozen=True)
 class SharedSampler:
-    """The batch's true labels and up to `negatives` more, each with the exact chance that it was drawn.
+    """The batch's true labels and a sample of the others, each with the exact chance that it was drawn.
 
-    Some negatives come from the buckets that the rows hash to, and the rest are uniform. With `tables=0` all
-    are uniform. `family` replaces the default SimHash. If `negatives` covers all labels, all are active.
+    Args:
+        labels: Their number.
+        negatives: The draws: a quarter from the buckets that the rows hash to, and the rest uniform. If they
+            cover all labels, all are active.
+        tables: Hash tables. With 0, every draw is uniform.
+        bucket_capacity: Labels a bucket.
+        family: Replaces the default `SimHash`, and its number of tables.
     """
 
     labels: int
@@ -45,11 +50,14 @@ class SharedSampler:
                 "Make the active set larger, or use fewer tables."
             )
 
+    def for_shard(self, count: int) -> SharedSampler:
+        return replace(self, labels=-(-self.labels // count), negatives=-(-self.negatives // count))
+
     def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> Tables | None:
         """New hash functions, and tables of the labels. `queries` are recent hidden vectors, to centre on."""
         if (family := self._family()) is None:
             return None
-        return self._hash(family, family.draw(noise.branch(key, 0), table.shape[1]), key, table, queries)
+        return self._hash(family, family.draw(noise.fold_in(key, 0), table.shape[1]), key, table, queries)
 
     def rebuild(
         self, tables: Tables | None, key: jax.Array, table: jax.Array, queries: jax.Array | None = None
@@ -73,7 +81,7 @@ class SharedSampler:
         if (family := self._family()) is not None:
             assert tables is not None, "pass the tables that `build` made"
             codes = jnp.where(row_mask[:, None], query_codes(family, tables, hidden), PAD)
-            read, probes, reads = self._read(tables, noise.branch(key, 0), codes)
+            read, probes, reads = self._read(tables, noise.fold_in(key, 0), codes)
         draws = self.negatives - read.shape[0]
 
         def log_chance(ids: jax.Array) -> jax.Array:
@@ -85,7 +93,7 @@ class SharedSampler:
                 log_miss += jnp.sum(visits * each, axis=1)
             return jnp.log(-jnp.expm1(log_miss))
 
-        drawn = jnp.concatenate([read, noise.distinct(noise.branch(key, 1), (draws,), self.labels)])
+        drawn = jnp.concatenate([read, noise.distinct(noise.fold_in(key, 1), (draws,), self.labels)])
         return active_set(positives, drawn, log_chance, self.labels)
 
     def _family(self) -> HashFamily | None:
@@ -97,7 +105,7 @@ class SharedSampler:
     def _hash(
         self, family: HashFamily, functions: Any, key: jax.Array, table: jax.Array, queries: jax.Array | None
     ) -> Tables:
-        key = noise.branch(key, 1)
+        key = noise.fold_in(key, 1)
         return build_tables(
             family, functions, key, table, self.bucket_capacity, centred=True, queries=queries
         )
@@ -107,13 +115,13 @@ class SharedSampler:
         rows, count = codes.shape
         budget = max(1, int(self.negatives * TABLE_SHARE) // count)  # of a table
         if budget < rows:
-            first = noise.below(noise.branch(key, 0), (), rows)
+            first = noise.below(noise.fold_in(key, 0), (), rows)
             codes = take(codes, (first + jnp.arange(budget, dtype=jnp.int32)) % rows)
         reads = min(max(1, budget // rows), self.bucket_capacity)
         cells = _cells(tables, codes)
         fill = take(tables.fill.ravel(), cells)[..., None]
         stored, along = jnp.maximum(fill, 1), jnp.arange(reads, dtype=jnp.int32)[None, None, :]
-        slots = (noise.below(noise.branch(key, 1), fill.shape, stored) + along) % stored
+        slots = (noise.below(noise.fold_in(key, 1), fill.shape, stored) + along) % stored
         buckets = tables.slots.reshape(-1, self.bucket_capacity)
         read = buckets.at[cells[..., None], slots].get(mode="fill", fill_value=PAD)
         probes = jnp.zeros(tables.fill.size, jnp.int32).at[cells].add(1, mode="drop")

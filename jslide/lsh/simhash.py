@@ -14,6 +14,13 @@ from jslide.ops.signs import MAX_DIGITS, sign_codes
 
 @dataclass(frozen=True)
 class SimHash:
+    """Hashes a vector by the sides of random planes that it lies on, so those at a small angle collide.
+
+    Args:
+        tables: Each has planes of its own.
+        digits: The planes, and so the bits, of a bucket id.
+    """
+
     tables: int
     digits: int
 

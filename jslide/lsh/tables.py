@@ -51,4 +51,6 @@ def query_codes(family: HashFamily, tables: Tables, hidden: jax.Array) -> jax.Ar
 
 
 def _mean_direction(vectors: jax.Array) -> jax.Array:
-    return directions(vectors.reshape(-1, vectors.shape[-1])).mean(axis=0)
+    """Zero vectors stand for padding, and do not count."""
+    units = directions(vectors.reshape(-1, vectors.shape[-1]))
+    return units.sum(axis=0) / jnp.maximum(jnp.square(units).sum(), 1)

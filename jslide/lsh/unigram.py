@@ -29,7 +29,13 @@ class Lottery(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class UnigramSampler:
-    """The batch's true labels and up to `negatives` more, drawn by (counts + 1) ** power."""
+    """The batch's true labels and a sample of the others, drawn by how common they are.
+
+    Args:
+        counts: [labels], how often each occurs.
+        negatives: The most that are drawn.
+        power: A label is drawn by (count + 1) to this.
+    """
 
     counts: npt.ArrayLike = field(repr=False)
     negatives: int
@@ -58,7 +64,12 @@ class UnigramSampler:
 
 @dataclass(frozen=True)
 class LogUniformSampler:
-    """The same for labels numbered from the commonest: label i is drawn by log((i + 2) / (i + 1))."""
+    """Like `UnigramSampler`, for ids in order from the commonest: i is drawn by log((i + 2) / (i + 1)).
+
+    Args:
+        labels: Their number.
+        negatives: The most that are drawn.
+    """
 
     labels: int
     negatives: int

@@ -22,10 +22,15 @@ class Bins(NamedTuple):
 
 @dataclass(frozen=True)
 class WTA:
-    """Random permutations of the units are cut into bins. A digit is the place of its bin's largest value.
+    """Hashes a vector by the place of the largest value in each of some random bins of its units.
 
-    The first place wins a tie, and NaN counts as -inf. With `overlapping_digits`, digits are added at
-    G-SLIDE's shifts, which gives far fewer than bin_size ** digits buckets.
+    The first place wins a tie, and NaN counts as -inf.
+
+    Args:
+        tables: Each has bins of its own.
+        digits: The bins that make a bucket id.
+        bin_size: Units a bin.
+        overlapping_digits: Add digits at G-SLIDE's shifts, which gives far fewer buckets.
     """
 
     tables: int
@@ -57,12 +62,18 @@ class WTA:
 
 @dataclass(frozen=True)
 class DensifiedWTA(WTA):
-    """WTA in which a bin of zeros borrows the digit of another, random bin that has a value.
+    """`WTA` in which a bin of zeros borrows the digit of another, random bin that has a value.
 
     After a ReLU many bins are all zero, and plain WTA makes unrelated vectors agree on them.
+
+    Args:
+        tables: Each has bins of its own.
+        digits: The bins that make a bucket id.
+        bin_size: Units a bin.
+        overlapping_digits: Add digits at G-SLIDE's shifts, which gives far fewer buckets.
     """
 
     def draw(self, key: jax.Array, width: int) -> Bins:
         bins = self.digits * self.tables
-        donors = noise.below(noise.branch(key, 0), (_DONORS, bins), max(bins, 1))
+        donors = noise.below(noise.fold_in(key, 0), (_DONORS, bins), max(bins, 1))
         return super().draw(key, width)._replace(donors=donors)

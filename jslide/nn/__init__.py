@@ -1,1 +1,1 @@
-"""Flax encoders, the sampled head and its losses."""
+"""Flax modules: encoders, the sampled head, and tables with a row optimizer."""

@@ -2,58 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 
-from jslide.nn.architecture import Architecture
-from jslide.ops import shards
-from jslide.ops.embedding import embed, embed_gradient
-from jslide.ops.sparse import RowGrad, SparseRows
-
-
-class HiddenLayers(nnx.Module):
-    """Everything after the embedding bag: its bias, and any dense layers."""
-
-    def __init__(self, architecture: Architecture, weights: Mapping[str, Any]) -> None:
-        depth = len(architecture.hidden)
-        self.relu = architecture.activation == "relu"
-        self.kernels = nnx.List([nnx.Param(weights[f"kernel_{layer}"]) for layer in range(1, depth)])
-        self.biases = nnx.List([nnx.Param(weights[f"bias_{layer}"]) for layer in range(depth)])
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for layer, bias in enumerate(self.biases):
-            if layer:
-                x = jnp.dot(x, self.kernels[layer - 1][...])
-            x += bias[...][None, :]
-            if self.relu:
-                x = jax.nn.relu(x)
-        return x
+from jslide.nn.row_adam import RowAdam
+from jslide.nn.row_table import RowTable, next_key, normal_rows
+from jslide.nn.variables import TrainingState
+from jslide.ops import noise
+from jslide.ops.sparse import PAD, SparseRows
+from jslide.saved.parts import Part
 
 
 class SparseEncoder(nnx.Module):
-    """Sparse rows to hidden vectors. Under `jax.shard_map` with an `axis`, `table` is one shard's block."""
+    """The train command's encoder: a weighted sum of a `table`'s rows, plus a bias, and any dense layers.
 
-    def __init__(self, table: jax.Array, layers: HiddenLayers) -> None:
-        self.table = nnx.Param(table)
-        self.layers = layers
+    Args:
+        features: The number of feature ids.
+        hidden: The layers' widths.
+        optimizer: A `RowAdam` for the table, or None. The biases and dense layers are `nnx.Param`s.
+        rngs: An `nnx.Rngs`, or a random key.
+        activation: "linear", or "relu" after each layer.
+        dropout: The share of the last layer's units that training drops. `eval()` turns it off.
+        input_dropout: The same for a row's features.
+        init_scale: The standard deviation of the first weights.
+        bias_init_scale: The same for the biases.
+        dtype: Of the table: float32 or bfloat16.
+        mesh: Splits the table's rows over the devices of its last axis.
 
-    @classmethod
-    def from_weights(cls, architecture: Architecture, weights: Mapping[str, Any]) -> SparseEncoder:
-        return cls(weights["input_table"], HiddenLayers(architecture, weights))
+    Example:
+        >>> encoder = jslide.SparseEncoder(50_000, [128], jslide.RowAdam(3e-3), rngs=nnx.Rngs(0))
+        >>> hidden = encoder(jslide.SparseRows.from_padded(ids, values))
+    """
 
-    def __call__(self, rows: SparseRows, axis: str | None = None) -> jax.Array:
-        return self.layers(self.embed(rows, axis))
+    def __init__(
+        self,
+        features: int,
+        hidden: Sequence[int],
+        optimizer: RowAdam | None,
+        *,
+        rngs: nnx.Rngs | jax.Array,
+        activation: str = "linear",
+        dropout: float = 0.0,
+        input_dropout: float = 0.0,
+        init_scale: float = 0.01,
+        bias_init_scale: float = 0.0,
+        dtype: jax.typing.DTypeLike = jnp.float32,
+        mesh: Mesh | None = None,
+    ) -> None:
+        keys = map(noise.fold_in, itertools.repeat(next_key(rngs)), itertools.count(3))  # a head takes 0 to 2
+        self.table = RowTable(
+            features, hidden[0], optimizer, rngs=next(keys), init_scale=init_scale, dtype=dtype, mesh=mesh
+        )
+        self.kernels = nnx.List(
+            nnx.Param(normal_rows(next(keys), init_scale, s)) for s in itertools.pairwise(hidden)
+        )
+        self.biases = nnx.List(nnx.Param(normal_rows(next(keys), bias_init_scale, (1, n))[0]) for n in hidden)
+        self.activation, self.dropout, self.input_dropout = activation, dropout, input_dropout
+        self.deterministic = False
+        self._seed = TrainingState(noise.bits(next(keys), (2,)) if dropout or input_dropout else None)
 
-    def embed(self, rows: SparseRows, axis: str | None = None) -> jax.Array:
-        return shards.total(embed(self.table[...], self._own(rows, axis)), axis)
+    def __call__(self, rows: SparseRows) -> jax.Array:
+        """[rows, hidden[-1]] float32."""
+        return self.layers(self.table(self.drop_inputs(rows)))
 
-    def table_gradient(self, rows: SparseRows, gradient: jax.Array, axis: str | None = None) -> RowGrad:
-        """From the gradient of what `embed` gave."""
-        return embed_gradient(self._own(rows, axis), gradient, self.table.shape[0])
+    def drop_inputs(self, rows: SparseRows) -> SparseRows:
+        """What `__call__` looks up in the table."""
+        if self.deterministic or not (rate := self.input_dropout):
+            return rows
+        ids = jnp.where(noise.keeps(self._key(0), rows.ids.shape, rate), rows.ids, PAD)
+        return rows._replace(ids=ids, values=rows.values / (1 - rate))
 
-    def _own(self, rows: SparseRows, axis: str | None) -> SparseRows:
-        return rows._replace(ids=shards.local_ids(rows.ids, self.table.shape[0], axis))
+    def layers(self, x: jax.Array) -> jax.Array:
+        """What `__call__` does with the table's sums."""
+        for layer, bias in enumerate(self.biases):
+            x = (jnp.dot(x, self.kernels[layer - 1][...]) if layer else x) + bias[...][None, :]
+            x = jax.nn.relu(x) if self.activation == "relu" else x
+        return x if self.deterministic or not self.dropout else noise.dropout(self._key(1), x, self.dropout)
+
+    def to_part(self) -> Part:
+        """The weights, as a model folder holds them."""
+        config = {
+            "features": self.table.rows,
+            "hidden": [len(b) for b in self.biases],
+            "activation": self.activation,
+        }
+        arrays = {
+            name: v.get_value() for name, v in ({"input_table": self.table.weights} | self._params()).items()
+        }
+        return Part("sparse_encoder", config, arrays, {"input_table": self.table.rows})
+
+    def load_part(self, part: Part) -> None:
+        """Takes the weights that `to_part` gave."""
+        self.table.load(part.arrays["input_table"])
+        for name, param in self._params().items():
+            param.set_value(self.table.shards.put(part.arrays[name]))
+
+    def _params(self) -> dict[str, nnx.Variable]:
+        kernels = {f"kernel_{layer}": kernel for layer, kernel in enumerate(self.kernels, 1)}
+        return kernels | {f"bias_{layer}": bias for layer, bias in enumerate(self.biases)}
+
+    def _key(self, use: int) -> jax.Array:
+        """New after each update of the table. `nnx.Dropout`'s generator would cost a step several kernels."""
+        return noise.stream(self._seed.get_value(), use, self.table.steps)

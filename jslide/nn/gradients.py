@@ -1,4 +1,4 @@
-"""The sampled softmax from hidden vectors to gradients: sample, gather, score, and differentiate."""
+"""The sampled softmax from hidden vectors to gradients: gather, score, and differentiate."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from jslide.lsh.active import Active
 from jslide.nn.losses import Loss
+from jslide.nn.row_grad import RowGrad
 from jslide.nn.scoring import score
-from jslide.ops import shards
 from jslide.ops.backend import matmul_dtype
 from jslide.ops.gather import TINY_SQUARE, gather_rows, inverse_lengths, through_unit
-from jslide.ops.sparse import PAD, DirectionGrad, RowGrad, SparseRows, take
+from jslide.ops.shards import ONE_SHARD, Shards
+from jslide.ops.sparse import PAD, SparseRows, take
 
 _HUGE_FACTOR = 0.9 * TINY_SQUARE**-0.5
 
@@ -23,15 +24,8 @@ class HeadGradients(NamedTuple):
 
     loss: jax.Array
     hidden: jax.Array
-    table: DirectionGrad | RowGrad | jax.Array
+    table: RowGrad | jax.Array
     bias: RowGrad | jax.Array | None
-
-    def of_table(self, table: jax.Array) -> RowGrad | jax.Array:
-        """The gradient of the table's own values, for those who cannot leave that to the update."""
-        if not isinstance(self.table, DirectionGrad):
-            return self.table
-        ids, values = self.table
-        return RowGrad(ids, through_unit(take(table, ids), values).astype(values.dtype))
 
 
 def head_gradients(
@@ -42,9 +36,9 @@ def head_gradients(
     active: Active,
     positives: SparseRows,
     loss: Loss,
-    axis: str | None = None,
+    shards: Shards = ONE_SHARD,
 ) -> HeadGradients:
-    """With an `axis`, `table`, `bias` and `active` are one shard's, and `positives` the whole batch's."""
+    """`table`, `bias` [labels, 1] and `active` are one shard's, and `positives` the whole batch's."""
     shared, cosine = active.ids.ndim == 1, scale is not None
     rows, biases = table, bias
     if shared:
@@ -58,17 +52,24 @@ def head_gradients(
             hidden = hidden * jnp.where(factors < _HUGE_FACTOR, scale * factors, 0)
             if not shared:
                 rows = rows.astype(jnp.float32) * inverse_lengths(rows.astype(jnp.float32))
-        return score(hidden, rows, active, positives, bias=biases, bound=scale)
+        return score(
+            hidden, rows, active, positives, bias=None if bias is None else biases[:, 0], bound=scale
+        )
 
-    (own, logits), backward = jax.vjp(scores, hidden.astype(jnp.float32), rows, biases)
-    negatives = own if axis is None else jax.nn.logsumexp(jax.lax.all_gather(own, axis), axis=0)
-    value, (of_negatives, of_logits) = jax.value_and_grad(loss, (0, 1))(
-        negatives, shards.total(logits, axis), positives
+    (own, logits), backward = jax.vjp(scores, hidden, rows, biases)
+    negatives = shards.logsumexp(own)
+    value, (negatives_grad, logits_grad) = jax.value_and_grad(loss, (0, 1))(
+        negatives, shards.sum(logits), positives
     )
-    if axis is not None:
-        of_negatives *= jnp.exp(own - negatives)
-    of_hidden, of_rows, of_biases = backward((of_negatives, jnp.where(positives.ids == PAD, 0, of_logits)))
+    if shards.mesh is not None:
+        negatives_grad *= jnp.exp(own - negatives)
+    hidden_grad, table_grad, bias_grad = backward(
+        (negatives_grad, jnp.where(positives.ids == PAD, 0, logits_grad))
+    )
     if shared:
-        of_rows = (DirectionGrad if cosine else RowGrad)(active.ids, of_rows)
-        of_biases = None if bias is None else RowGrad(active.ids, of_biases)
-    return HeadGradients(value, shards.total(of_hidden, axis).astype(hidden.dtype), of_rows, of_biases)
+        ids, by_direction = shards.global_ids(active.ids, len(table)), table_grad if cosine else None
+        if cosine:
+            table_grad = through_unit(take(table, active.ids), table_grad).astype(table_grad.dtype)
+        table_grad = RowGrad(ids, table_grad, by_direction=by_direction, shards=shards)
+        bias_grad = None if bias is None else RowGrad(ids, bias_grad, shards=shards)
+    return HeadGradients(value, shards.sum(hidden_grad), table_grad, bias_grad)

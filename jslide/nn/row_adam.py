@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,9 @@ import numpy as np
 import optax
 
 from jslide.errors import ConfigError
+from jslide.nn.row_grad import RowGrad, to_dense
 from jslide.ops import noise
-from jslide.ops.duplicates import first_places
 from jslide.ops.gather import through_unit
-from jslide.ops.sparse import PAD, DirectionGrad, RowGrad
 from jslide.ops.update import update_rows
 
 
@@ -31,10 +30,17 @@ class RowAdam:
     """`optax.adamw` for a table, row by row.
 
     It departs from Adam in one way: a row that a step does not touch keeps its weights and its moments. So
-    momentum and weight decay act on a row only as often as it is touched.
+    momentum and weight decay act on a row only as often as it is touched. A bfloat16 table is rounded
+    stochastically, so that small updates count on average.
 
-    `b1=0` keeps no first moment, and `second_moment="row"` keeps one number a row, the mean over its width.
-    A bfloat16 table is rounded stochastically, so that small updates count on average.
+    Args:
+        learning_rate: A number, or an Optax schedule.
+        b1: The decay of the first moment. At 0 none is kept.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        weight_decay: Decoupled, as in AdamW.
+        second_moment: "element", or "row" to keep one number a row, the mean over its width.
+        lazy: False touches every row at every step, as plain Adam does.
     """
 
     learning_rate: optax.ScalarOrSchedule
@@ -43,6 +49,7 @@ class RowAdam:
     eps: float = 1e-8
     weight_decay: float = 0.0
     second_moment: str = "element"
+    lazy: bool = True
 
     def __post_init__(self) -> None:
         for name, limit in (("b1", 1), ("b2", 1), ("eps", math.inf), ("weight_decay", math.inf)):
@@ -52,6 +59,7 @@ class RowAdam:
             raise ConfigError(f"second_moment must be element or row; got {self.second_moment!r}.")
 
     def init(self, table: jax.Array) -> RowAdamState:
+        """The state for `table`, to pass to `apply_rows`."""
         rows, width = _as_matrix(table).shape
         widths = [width if self.second_moment == "element" else 1] + [width] * bool(self.b1)
         return RowAdamState(
@@ -60,38 +68,31 @@ class RowAdam:
 
 
 def apply_rows(
-    optimizer: RowAdam, table: jax.Array, state: RowAdamState, gradient: DirectionGrad | RowGrad | jax.Array
+    optimizer: RowAdam,
+    table: jax.Array,
+    state: RowAdamState,
+    gradient: RowGrad | jax.Array,
+    rate_scale: Any = 1.0,
 ) -> tuple[jax.Array, RowAdamState]:
     """One step, in place if `table` and `state` are donated. A dense gradient touches every row."""
     rate = optimizer.learning_rate
-    scalars = (state.count, jnp.asarray(rate(state.count) if callable(rate) else rate, jnp.float32))
+    scalars = (
+        state.count,
+        jnp.asarray(rate(state.count) if callable(rate) else rate, jnp.float32) * rate_scale,
+    )
     arrays = (_as_matrix(table), *state.moments)
-    rule = functools.partial(_adam, optimizer, arrays[0].shape[1], isinstance(gradient, DirectionGrad))
-    if isinstance(gradient, DirectionGrad | RowGrad):
-        weights, *moments = update_rows(
-            rule, arrays, RowGrad(gradient.ids, _as_matrix(gradient.values)), scalars
-        )
+    if isinstance(gradient, RowGrad) and optimizer.lazy:
+        fused = gradient.by_direction
+        rule = functools.partial(_adam, optimizer, arrays[0].shape[1], fused is not None)
+        values = _as_matrix(gradient.values if fused is None else fused)
+        weights, *moments = update_rows(rule, arrays, gradient.ids, values, scalars)
     else:
-        ids = jnp.arange(table.shape[0], dtype=jnp.int32)[:, None]
-        weights, *moments = rule(ids, _as_matrix(gradient).astype(jnp.float32), arrays, scalars)
+        values = _as_matrix(to_dense(len(table), gradient) if isinstance(gradient, RowGrad) else gradient)
+        ids = jnp.arange(len(table), dtype=jnp.int32)[:, None]
+        weights, *moments = _adam(
+            optimizer, values.shape[1], False, ids, values.astype(jnp.float32), arrays, scalars
+        )
     return weights.astype(table.dtype).reshape(table.shape), RowAdamState(state.count + 1, tuple(moments))
-
-
-def merge_rows(table_rows: int, *gradients: RowGrad) -> RowGrad:
-    """The sum of gradients of one table, such as one that is both the input and the output table.
-
-    Their ids may repeat; those of the result do not.
-    """
-    ids = jnp.concatenate([gradient.ids for gradient in gradients])
-    values = jnp.concatenate([gradient.values.astype(jnp.float32) for gradient in gradients])
-    first = first_places(ids, table_rows)
-    distinct = jnp.where(first == jnp.arange(ids.shape[0], dtype=jnp.int32), ids, PAD)
-    return RowGrad(distinct, jnp.zeros_like(values).at[first].add(values, mode="drop"))
-
-
-def to_dense(table_rows: int, gradient: RowGrad) -> jax.Array:
-    zeros = jnp.zeros((table_rows, *gradient.values.shape[1:]), jnp.float32)
-    return zeros.at[gradient.ids].set(gradient.values.astype(jnp.float32), mode="drop")
 
 
 def _as_matrix(array: jax.Array) -> jax.Array:

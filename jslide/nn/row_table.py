@@ -2,87 +2,221 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from jslide.errors import ConfigError, DataError
-from jslide.nn.row_adam import RowAdam, to_dense
+from jslide.nn import updates
+from jslide.nn.lookups import on_lookup
+from jslide.nn.row_adam import RowAdam, apply_rows
+from jslide.nn.row_grad import RowGrad, merge_rows, to_dense
 from jslide.nn.targets import as_ids
-from jslide.nn.updates import apply_rows, check_optimizer, merge_rows
+from jslide.nn.variables import TrainingState, partition_specs, split_over
+from jslide.ops import noise
 from jslide.ops.embedding import embed, embed_gradient
-from jslide.ops.sparse import PAD, RowGrad, SparseRows, take
+from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
+from jslide.ops.sparse import PAD, SparseRows, take
 
 
 class RowTable(nnx.Module):
     """An embedding table, of which a step reads and updates only a few rows.
 
-    Its `weights` are no `nnx.Param`, so the encoder's optimizer leaves them alone, and no gradient reaches
-    them by itself: look up outside the loss, differentiate by the vectors, and pass that to `gradient`.
+    Its `weights` are no `nnx.Param`, so the encoder's optimizer leaves them alone. `train_model` trains every
+    table in an encoder. In a loop of your own no gradient reaches them by itself: look up outside the loss,
+    differentiate by the vectors, and pass that to `gradient`.
+
+    Args:
+        rows: The number of ids.
+        width: Of each vector.
+        optimizer: A `RowAdam`, or None for a table that is not trained.
+        rngs: An `nnx.Rngs`, or a random key.
+        init_scale: The standard deviation of the first weights.
+        dtype: float32 or bfloat16.
+        mesh: Splits the rows over the devices of its `axis`. `weights` then ends in rows of padding.
+        axis: A name of the mesh's, by default its last.
+
+    Example:
+        >>> words = jslide.RowTable(50_000, 64, jslide.RowAdam(1e-2), rngs=jax.random.key(0))
+        >>> vectors_grad = jax.grad(loss)(words(ids))
+        >>> words.update(words.gradient(ids, vectors_grad))
     """
+
+    shards, _rows = ONE_SHARD, 0  # as a pickle of release 0.1 has neither
 
     def __init__(
         self,
         rows: int,
         width: int,
-        optimizer: RowAdam,
+        optimizer: RowAdam | None,
         *,
         rngs: nnx.Rngs | jax.Array,
         init_scale: float = 0.01,
         dtype: jax.typing.DTypeLike = jnp.float32,
+        mesh: Mesh | None = None,
+        axis: str | None = None,
     ) -> None:
         if not 1 <= rows < PAD or width < 1:
             raise ConfigError(
                 f"a table needs 1 to {PAD - 1} rows and a width above 0; got {rows} and {width}."
             )
-        check_optimizer(optimizer)
         if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
             raise ConfigError(f"a table's dtype must be float32 or bfloat16; got {jnp.dtype(dtype)}.")
-        weights = jax.nn.initializers.normal(float(init_scale))(next_key(rngs), (rows, width), dtype)
-        self.optimizer = nnx.static(optimizer)
-        self.weights = nnx.Variable(weights)
-        self.state = nnx.Variable(optimizer.init(weights))
+        self.optimizer, self._rows = nnx.static(optimizer), int(rows)
+        self.shards = shards = Shards.along(mesh, axis)
+        weights = normal_rows(next_key(rngs), float(init_scale), (int(rows), int(width)), dtype, shards)
+        self.weights, self.state = nnx.Variable(weights, **split_over(shards)), TrainingState(None)
+        if optimizer is not None:
+            updates.check_optimizer(optimizer)
+            self.state = TrainingState(jax.eval_shape(optimizer.init, weights), **split_over(shards))
+            self.state.set_value(shards.map(optimizer.init, shards.split, self._state_specs())(weights))
+
+    @property
+    def rows(self) -> int:
+        """The number of ids."""
+        return self._rows or len(self.weights)
+
+    @property
+    def steps(self) -> jax.Array | int:
+        """The number of updates so far."""
+        return self.state.get_value().count if self.optimizer else 0
 
     def __call__(self, inputs: jax.Array | SparseRows) -> jax.Array:
-        """Float32 vectors: [..., width] for ids [...], or each sparse row's weighted sum, [rows, width].
+        """Looks vectors up, in float32.
 
         A negative id gives zeros. One past the table cannot raise under `jax.jit`, so it gives NaN.
+
+        Args:
+            inputs: Ids [...], for vectors [..., width]; or `SparseRows`, for each row's weighted sum.
         """
+        shards = self.shards
+
+        def look_up(weights: jax.Array, inputs: jax.Array | SparseRows) -> jax.Array:
+            own = self._own(inputs)
+            if isinstance(own, SparseRows):
+                return shards.sum(embed(weights, own))
+            vectors = shards.sum(take(weights, own).astype(jnp.float32))
+            return jnp.where(jnp.equal(inputs, self.rows)[..., None], jnp.nan, vectors)  # type: ignore[arg-type]
+
         weights = jax.lax.stop_gradient(self.weights.get_value())
-        if isinstance(inputs, SparseRows):
-            return embed(weights, self._checked(inputs))
-        ids = as_ids(inputs, len(weights), "inputs")
-        return jnp.where((ids == PAD)[..., None], 0, take(weights, ids, jnp.nan).astype(jnp.float32))
+        vectors = shards.map(look_up, (shards.split, WHOLE), WHOLE)(weights, self._checked(inputs))
+        note = on_lookup.get()
+        return note(self, inputs, vectors) if note and self.optimizer else vectors
 
     def gradient(self, inputs: jax.Array | SparseRows, of_vectors: jax.Array) -> RowGrad:
-        """The table's gradient, from that of the vectors that `inputs` gave."""
-        rows, width = self.weights.shape
+        """The table's gradient.
+
+        Args:
+            inputs: What was looked up.
+            of_vectors: The gradient of the vectors that it gave.
+        """
+        shards, width = self.shards, self.weights.shape[1]
         shape = (inputs.row_count, width) if isinstance(inputs, SparseRows) else (*np.shape(inputs), width)
         if np.shape(of_vectors) != shape:
             raise DataError(f"these inputs give vectors of shape {shape}; got {np.shape(of_vectors)}.")
-        if isinstance(inputs, SparseRows):
-            return embed_gradient(self._checked(inputs), jnp.asarray(of_vectors), rows)
-        return merge_rows(rows, RowGrad(inputs, of_vectors))
 
-    def update(self, gradient: RowGrad | jax.Array, *more: RowGrad | jax.Array) -> None:
-        """One step of the optimizer on the sum of the gradients."""
-        weights, parts = self.weights.get_value(), (gradient, *more)
-        sparse = [part for part in parts if isinstance(part, RowGrad)]
-        dense = [part for part in parts if not isinstance(part, RowGrad)]
-        if more and dense:
-            gradient = jnp.asarray(sum(dense + [to_dense(len(weights), part) for part in sparse]))
-        elif more:
-            gradient = merge_rows(len(weights), *sparse)
-        weights, state = apply_rows(self.optimizer, weights, self.state.get_value(), gradient)
+        def of_block(inputs: jax.Array | SparseRows, grad: jax.Array) -> RowGrad:
+            own, block = self._own(inputs), shards.block(self.rows)
+            if isinstance(own, SparseRows):
+                ids, values = embed_gradient(own, grad, block)
+            else:
+                ids, values = merge_rows(block, RowGrad(own.ravel(), grad.reshape(-1, width)))
+            return RowGrad(shards.global_ids(ids, block), values, shards=shards)
+
+        return shards.map(of_block, WHOLE, shards.split)(self._checked(inputs), jnp.asarray(of_vectors))
+
+    def update(
+        self, gradient: RowGrad | jax.Array, *more: RowGrad | jax.Array, rate_scale: Any = 1.0
+    ) -> None:
+        """One step of the optimizer, in place.
+
+        Args:
+            gradient: A `RowGrad`, or an array shaped like `weights`.
+            *more: Further gradients, which are added to it.
+            rate_scale: Multiplies the learning rate of this step.
+        """
+        optimizer = updates.check_optimizer(self.optimizer)
+        shards, block = self.shards, self.shards.block(self.rows)
+        parts = [updates.checked_gradient(part, self.weights.shape) for part in (gradient, *more)]
+
+        def step(weights: jax.Array, state: Any, parts: list[Any], rate_scale: jax.Array) -> Any:
+            own = [
+                dataclasses.replace(p, ids=shards.local_ids(p.ids, block))
+                for p in parts
+                if isinstance(p, RowGrad)
+            ]
+            if dense := [part for part in parts if not isinstance(part, RowGrad)]:
+                total = sum(dense[1:] + [to_dense(block, part) for part in own], dense[0])
+            else:
+                total = merge_rows(block, *own) if more else own[0]
+            return apply_rows(optimizer, weights, state, total, rate_scale)
+
+        held = shards.split, self._state_specs()
+        specs = [part.shards.split if isinstance(part, RowGrad) else shards.split for part in parts]
+        weights, state = shards.map(step, (*held, specs, WHOLE), held)(
+            self.weights.get_value(), self.state.get_value(), parts, jnp.float32(rate_scale)
+        )
         self.weights.set_value(weights)
         self.state.set_value(state)
 
-    def _checked(self, inputs: SparseRows) -> SparseRows:
-        rows = self.weights.shape[0]
-        ids = as_ids(inputs.ids, rows, "inputs")
-        values = jnp.where(ids == rows, jnp.nan, jnp.asarray(inputs.values).astype(jnp.float32))
+    def load(self, weights: Any) -> None:
+        """Takes these [rows, width] weights, such as pretrained vectors. On one CPU they are not copied."""
+        shards, shape = self.shards, self.weights.shape
+        if isinstance(weights, jax.Array) and len(weights) == shape[0]:
+            weights = jax.device_put(weights.reshape(shape), shards.sharding(shards.split))
+        else:
+            weights = shards.put(np.asarray(weights)[: self.rows].reshape(self.rows, shape[1]), shards.split)
+        self.weights.set_value(weights)
+
+    def shard(self, mesh: Mesh | None, axis: str | None = None) -> None:
+        """Moves the weights and their moments onto another `mesh` and `axis`, or with None to one device."""
+        self._rows, self.shards = self.rows, Shards.along(mesh, axis)
+        shards = self.shards
+
+        def move(array: jax.Array) -> jax.Array:
+            return (
+                shards.put(np.asarray(array)[: self.rows], shards.split) if array.ndim else shards.put(array)
+            )
+
+        self.weights = nnx.Variable(move(self.weights.get_value()), **split_over(shards))
+        self.state = TrainingState(jax.tree.map(move, self.state.get_value()), **split_over(shards))
+
+    def _state_specs(self) -> Any:
+        return partition_specs(self.state).get_value()
+
+    def _checked(self, inputs: jax.Array | SparseRows) -> jax.Array | SparseRows:
+        if not isinstance(inputs, SparseRows):
+            return as_ids(inputs, self.rows, "inputs")
+        ids = as_ids(inputs.ids, self.rows, "inputs")
+        values = jnp.where(ids == self.rows, jnp.nan, jnp.asarray(inputs.values).astype(jnp.float32))
         return SparseRows(ids, values, *(jnp.asarray(x, jnp.int32) for x in (inputs.offsets, inputs.rows)))
+
+    def _own(self, inputs: jax.Array | SparseRows) -> jax.Array | SparseRows:
+        """With this shard's ids. One past the table goes to its last row, to spoil the result."""
+        ids = inputs.ids if isinstance(inputs, SparseRows) else inputs
+        ids = self.shards.local_ids(jnp.where(ids == self.rows, ids - 1, ids), self.shards.block(self.rows))
+        return inputs._replace(ids=ids) if isinstance(inputs, SparseRows) else ids
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def normal_rows(
+    key: jax.Array, scale: float, shape: tuple[int, int], dtype: Any = jnp.float32, shards: Shards = ONE_SHARD
+) -> jax.Array:
+    """Each weight depends on the key and its own place alone: not on the shards, nor on a temporary array."""
+
+    def make_block(seed: jax.Array, scale: jax.Array) -> jax.Array:
+        block = shards.block(shape[0])
+        rows = shards.global_ids(jnp.arange(block, dtype=jnp.int32), block)[:, None]
+        values = noise.as_normal(noise.cell_bits(seed, rows, jnp.arange(shape[1], dtype=jnp.int32)[None]))
+        return jnp.where(rows < shape[0], values * scale, 0).astype(dtype)
+
+    return shards.map(make_block, WHOLE, shards.split)(noise.bits(key), jnp.float32(scale))
 
 
 def next_key(rngs: nnx.Rngs | jax.Array) -> jax.Array:

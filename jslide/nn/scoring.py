@@ -20,10 +20,18 @@ def score(
     bias: jax.Array | None = None,
     bound: float | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each row's logsumexp over its negatives, each divided by its chance; and each positive's logit.
+    """Scores hidden vectors against an active set, by dot products.
 
-    For a shared set, `label_rows` and `bias` are those of `active.ids`. For a set a row, they are those
-    of all labels. A `bound` on the size of any product of a hidden vector and a label's makes this faster.
+    Args:
+        hidden: [rows, width].
+        label_rows: For a shared set, the table's rows at `active.ids`. For a set a row, the whole table.
+        active: From a sampler.
+        positives: The true labels that the sampler was given.
+        bias: Added to the logits. It has a number for each of `label_rows`.
+        bound: A true limit on the size of any product, which lets the fused kernel run.
+
+    Returns:
+        Each row's logsumexp over its negatives, each divided by its chance; and each true label's logit.
     """
     slots = positives._replace(ids=active.positive_slots)
     if active.ids.ndim == 1:

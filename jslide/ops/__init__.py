@@ -1,1 +1,1 @@
-"""One function an op, each with an XLA version that defines the result and a Pallas kernel."""
+"""One function an op. Its XLA version defines the result, and `dispatch` names its kernels."""

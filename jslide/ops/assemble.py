@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.backend import uses_kernels
+from jslide.ops.dispatch import op
 from jslide.ops.sparse import PAD, SparseRows, take
 
 
@@ -20,12 +20,9 @@ class RowQueue(NamedTuple):
     totals: jax.Array  # [queued + 1] int32: the entries of all the queued rows before each
 
 
+@op("assemble")
 def assemble(queue: RowQueue, window: jax.Array, rows: int, capacity: int) -> SparseRows:
     """The queued rows from `window[0]` up to `window[1]`, which must fit, and then empty rows."""
-    if uses_kernels():
-        from jslide.ops.triton import assemble as kernel
-
-        return kernel.assemble(queue, window, rows, capacity)
     first, stop = window[0], window[1]
     offsets = queue.totals[jnp.minimum(first + jnp.arange(rows + 1, dtype=jnp.int32), stop)]
     offsets -= offsets[0]

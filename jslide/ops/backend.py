@@ -23,17 +23,22 @@ _override = jax.make_user_context("auto")
 
 
 def use_backend(name: str) -> AbstractContextManager[Any]:
-    """Within the block, and in this thread, ops run as "xla", "pallas", "interpret" (slow) or "auto"."""
+    """Chooses how ops run, within a `with` block and in this thread.
+
+    Args:
+        name: "xla"; "pallas", the GPU kernels; "interpret", the same kernels slowly on any device; or
+            "auto", the kernels wherever they can run.
+
+    Example:
+        >>> with jslide.use_backend("xla"):
+        ...     loss, update = head.loss(hidden, targets)
+    """
     return _override(_checked(name, "the back end"))
 
 
 def current_backend() -> str:
     """The choice of `use_backend`, else of $JSLIDE_BACKEND, else Pallas wherever it can run."""
     return _default_backend() if _override.value == "auto" else _override.value
-
-
-def uses_kernels() -> bool:
-    return current_backend() != "xla"
 
 
 def supports_pallas() -> bool:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jslide.ops import noise
-from jslide.ops.backend import uses_kernels
+from jslide.ops.dispatch import op
 from jslide.ops.sparse import PAD
 
 
@@ -18,13 +18,14 @@ def fill_buckets(
     Labels arrive in a cycle from a random one on, and a full bucket turns the late ones away, so no id is
     favoured. On a GPU the kernel keeps only roughly to that order.
     """
-    labels = codes.shape[0]
-    first = noise.below(key, (), labels)
-    if uses_kernels():
-        from jslide.ops.triton import buckets as kernel
+    return _fill_buckets(noise.below(key, (), len(codes)), codes, buckets, capacity)
 
-        return kernel.fill_buckets(first, codes, buckets, capacity)
-    places = jnp.arange(labels, dtype=jnp.int32)
+
+@op("fill_buckets")
+def _fill_buckets(
+    first: jax.Array, codes: jax.Array, buckets: int, capacity: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    places = jnp.arange(len(codes), dtype=jnp.int32)
 
     def fill_table(codes: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         ordered, ids = jax.lax.sort_key_val(jnp.roll(codes, -first), jnp.roll(places, -first), is_stable=True)

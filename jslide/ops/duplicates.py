@@ -5,18 +5,17 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.backend import uses_kernels
+from jslide.ops.dispatch import op
 from jslide.ops.sparse import PAD
 
 
 def first_places(ids: jax.Array, size: int) -> jax.Array:
     """For each of [n] `ids`, the first place that holds the same id; `PAD` if it is not below `size`."""
-    if not ids.size:
-        return ids
-    if uses_kernels():
-        from jslide.ops.triton import duplicates
+    return _first_places(ids, size) if ids.size else ids
 
-        return duplicates.first_places(ids, size)
+
+@op("first_places")
+def _first_places(ids: jax.Array, size: int) -> jax.Array:
     places = jnp.arange(ids.shape[0], dtype=jnp.int32)
     ordered, origins = jax.lax.sort_key_val(ids, places, is_stable=True)
     starts_run = (places == 0) | (ordered != jnp.roll(ordered, 1))

@@ -5,18 +5,19 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.backend import uses_kernels
+from jslide.ops.backend import current_backend
+from jslide.ops.dispatch import op
 from jslide.ops.duplicates import first_places
-from jslide.ops.sparse import PAD, RowGrad, SparseRows, take
+from jslide.ops.sparse import PAD, SparseRows, take
 
 _FEW_ENTRIES = 4096  # cost little either way
 # Cells for each entry, up to which a matrix product is used. XLA's gathers and scatters are the slower.
-_KERNEL_RATIO, _XLA_RATIO = 10, 48
+_DENSE_RATIOS = {"xla": 48, "pallas": 10, "interpret": 10}
 
 
 def is_nearly_dense(rows: int, capacity: int, table_rows: int) -> bool:
     """Whether a batch, such as one of sentence embeddings, is made into a matrix and multiplied."""
-    ratio = _KERNEL_RATIO if uses_kernels() else _XLA_RATIO
+    ratio = _DENSE_RATIOS[current_backend()]
     return capacity > max(_FEW_ENTRIES, table_rows) and rows * table_rows <= ratio * capacity
 
 
@@ -24,33 +25,36 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
     """[rows, width] float32. Use `embed_gradient` on its gradient: `jax.grad` does not pass through."""
     if is_nearly_dense(rows.row_count, len(rows.ids), len(table)):
         return jnp.dot(_as_matrix(rows, len(table)), table.astype(jnp.float32), precision="highest")
-    if uses_kernels():
-        from jslide.ops.triton import embedding
+    return _embed(table, rows)
 
-        return embedding.embed(table, rows)
+
+@op("embed")
+def _embed(table: jax.Array, rows: SparseRows) -> jax.Array:
     values = jnp.where(rows.ids == PAD, 0, rows.values)
     terms = take(table, rows.ids).astype(jnp.float32) * values[:, None]
     return jax.ops.segment_sum(terms, rows.rows, rows.row_count)
 
 
-def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> RowGrad:
-    """The gradient of a table of `table_rows` rows, from the [rows, width] gradient of `embed`'s result."""
+def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array]:
+    """The distinct ids that were read, and their rows' gradient, from the gradient of `embed`'s result."""
     gradient = gradient.astype(jnp.float32)
     if is_nearly_dense(rows.row_count, len(rows.ids), table_rows):
         touched = jnp.full(table_rows, PAD, jnp.int32).at[rows.ids].set(rows.ids, mode="drop")
-        return RowGrad(touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest"))
+        return touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest")
     first = first_places(rows.ids, table_rows)
     is_first = first == jnp.arange(first.shape[0], dtype=jnp.int32)
-    terms = gradient.at[rows.rows].get(mode="clip") * rows.values[:, None]
-    if uses_kernels():
-        from jslide.ops.triton import embedding
+    return jnp.where(is_first, rows.ids, PAD), sum_by_id(rows, first, gradient)
 
-        # Nothing is zeroed, and only repeats need atomics. XLA's are faster, since Pallas's fence.
-        sums, first = embedding.first_terms(rows, is_first, gradient), jnp.where(is_first, PAD, first)
-    else:
-        sums = jnp.zeros_like(terms)
-    sums = sums.at[first].add(terms, mode="drop", wrap_negative_indices=False)
-    return RowGrad(jnp.where(is_first, rows.ids, PAD), sums)
+
+@op("sum_by_id")
+def sum_by_id(rows: SparseRows, first: jax.Array, gradient: jax.Array) -> jax.Array:
+    """[capacity, width]: the terms, added up at each id's `first` entry. Other rows are undefined."""
+    return add_terms(jnp.zeros((len(first), gradient.shape[1]), jnp.float32), rows, first, gradient)
+
+
+def add_terms(sums: jax.Array, rows: SparseRows, places: jax.Array, gradient: jax.Array) -> jax.Array:
+    terms = gradient.at[rows.rows].get(mode="clip") * rows.values[:, None]
+    return sums.at[places].add(terms, mode="drop", wrap_negative_indices=False)
 
 
 def _as_matrix(rows: SparseRows, columns: int) -> jax.Array:

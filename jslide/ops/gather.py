@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.backend import uses_kernels
+from jslide.ops.dispatch import op
 from jslide.ops.sparse import take
 
 TINY_SQUARE = 1e-12  # added to a squared length, so that a zero vector has a direction of zero
@@ -16,12 +16,9 @@ def inverse_lengths(vectors: jax.Array) -> jax.Array:
     return jax.lax.rsqrt(jnp.sum(vectors * vectors, axis=1)[:, None] + TINY_SQUARE)
 
 
+@op("gather_rows")
 def gather_rows(table: jax.Array, ids: jax.Array, dtype: jnp.dtype, unit: bool) -> jax.Array:
     """`table[ids]` in `dtype`, zero for `PAD`, and scaled to length 1 if `unit`."""
-    if uses_kernels():
-        from jslide.ops.triton import gather
-
-        return gather.gather_rows(table, ids, dtype, inverse_lengths if unit else None)
     rows = take(table, ids).astype(jnp.float32)
     return (rows * inverse_lengths(rows) if unit else rows).astype(dtype)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.backend import uses_kernels
+from jslide.ops.dispatch import op
 from jslide.ops.sparse import PAD, take
 
 _CHUNK_VALUES = 1 << 22  # the most of [rows, slots, width] that the XLA version holds: 16 MB
@@ -20,12 +20,7 @@ def gather_dot(hidden: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array
     """
     if not ids.size:
         return jnp.zeros(ids.shape, jnp.float32)
-    hidden = hidden.astype(jnp.float32)
-    if uses_kernels():
-        from jslide.ops.triton import gather_dot as kernels
-
-        return kernels.dots(hidden, table, ids)
-    return _dots(hidden, table, ids)
+    return _dots(hidden.astype(jnp.float32), table, ids)
 
 
 _Inputs = tuple[jax.Array, jax.Array, jax.Array]
@@ -39,20 +34,14 @@ def _backward(inputs: _Inputs, grad: jax.Array) -> tuple[jax.Array, jax.Array, N
     hidden, table, ids = inputs
     if not ids.size:
         return jnp.zeros_like(hidden), jnp.zeros_like(table), None
-    grad = jnp.where(ids == PAD, 0, grad)
-    if uses_kernels():
-        from jslide.ops.triton import gather_dot as kernels
-
-        hidden_grad = kernels.hidden_grad(grad, table, ids)
-        table_grad = kernels.table_grad(grad, hidden.astype(jnp.float32), ids, table.shape[0])
-    else:
-        hidden_grad, table_grad = _grads(grad, hidden.astype(jnp.float32), table, ids)
+    hidden_grad, table_grad = _grads(jnp.where(ids == PAD, 0, grad), hidden.astype(jnp.float32), table, ids)
     return hidden_grad.astype(hidden.dtype), table_grad.astype(table.dtype), None
 
 
 gather_dot.defvjp(_forward, _backward)
 
 
+@op("gather_dot")
 def _dots(hidden: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
     size, used = _chunks(ids, hidden.shape[1])
 
@@ -67,6 +56,7 @@ def _dots(hidden: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
     )
 
 
+@op("gather_dot_grads")
 def _grads(
     grad: jax.Array, hidden: jax.Array, table: jax.Array, ids: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

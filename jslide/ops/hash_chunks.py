@@ -17,13 +17,15 @@ def hash_in_chunks(
     vectors: jax.Array,
     centre: jax.Array | None,
     tables: int,
-    values_per_row: int,
+    values_per_row: int = 0,
 ) -> jax.Array:
     """[n, tables] int32. `hash_rows` gets float32 rows, as v / |v| - centre if there is a `centre`.
 
     `values_per_row` is the size, for one row, of the largest temporary of `hash_rows`.
     """
     count, width = vectors.shape
+    if not count or not tables:
+        return jnp.zeros((count, tables), jnp.int32)
     size = max(_CHUNK_VALUES // max(values_per_row, width, tables), 1)
 
     def hash_chunk(rows: jax.Array) -> jax.Array:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslide.ops.backend import uses_kernels
+from jslide.ops.dispatch import op
 from jslide.ops.hash_chunks import hash_in_chunks, join_digits
 from jslide.ops.noise import mix
 
 
+@op("minhash_codes")
 def minhash_codes(
     vectors: jax.Array, seeds: jax.Array, *, top: int, base: int, centre: jax.Array | None = None
 ) -> jax.Array:
@@ -21,16 +20,9 @@ def minhash_codes(
     A digit is mix(the least mix(unit ^ seed) of the `top` largest units) % base. Lower units win ties, and
     NaN and -inf count as the least finite value.
     """
-    tables = seeds.shape[1]
-    if not vectors.shape[0] or not tables:
-        return jnp.zeros((vectors.shape[0], tables), jnp.int32)
-    version, values_per_row = _codes, seeds.size * top
-    if uses_kernels():
-        from jslide.ops.triton import minhash
-
-        version, values_per_row = minhash.codes, tables
-    hash_rows = functools.partial(version, seeds=seeds, top=top, base=base)
-    return hash_in_chunks(hash_rows, vectors, centre, tables, values_per_row)
+    return hash_in_chunks(
+        lambda rows: _codes(rows, seeds, top, base), vectors, centre, seeds.shape[1], seeds.size * top
+    )
 
 
 def _codes(vectors: jax.Array, seeds: jax.Array, top: int, base: int) -> jax.Array:

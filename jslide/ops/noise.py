@@ -22,12 +22,17 @@ def mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> np.uint32(16))
 
 
-def branch(key: jax.Array, index: jax.Array | int) -> jax.Array:
-    """A key of its own for each `index`, like `jax.random.fold_in`."""
+def fold_in(key: jax.Array, index: jax.Array | int) -> jax.Array:
+    """A key of its own for each `index`, as `jax.random.fold_in` gives."""
     words = jax.random.key_data(key)
     salt = mix((jnp.asarray(index).astype(jnp.uint32) + np.uint32(1)) * _GOLDEN)
     places = jnp.arange(words.shape[0], dtype=jnp.uint32)
     return jax.random.wrap_key_data(mix(mix(words + salt) + places), impl=jax.random.key_impl(key))
+
+
+def stream(seed: jax.Array, use: int, step: jax.Array | int) -> jax.Array:
+    """The key for one use of a seed of two uint32, at one step."""
+    return fold_in(fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), use), step)
 
 
 def bits(key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
@@ -48,8 +53,8 @@ def distinct(key: jax.Array, shape: tuple[int, ...], limit: int) -> jax.Array:
     """
     size, longer = divmod(limit, max(shape[-1], 1))
     arc = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
-    within = below(branch(key, 0), shape, jnp.where(arc < longer, size + 1, size))
-    turned = arc * size + jnp.minimum(arc, longer) + within - below(branch(key, 1), (*shape[:-1], 1), limit)
+    within = below(fold_in(key, 0), shape, jnp.where(arc < longer, size + 1, size))
+    turned = arc * size + jnp.minimum(arc, longer) + within - below(fold_in(key, 1), (*shape[:-1], 1), limit)
     return jnp.where(turned < 0, turned + limit, turned)
 
 

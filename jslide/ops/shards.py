@@ -1,23 +1,118 @@
-"""Tables split over devices, in equal blocks of consecutive rows. The last blocks may end in padding.
-
-Functions that take an `axis` run under `jax.shard_map` with that axis name, or on one device with None.
-"""
+"""Tables split over devices, in equal blocks of consecutive rows. The last blocks may end in padding."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jslide.errors import ConfigError
 from jslide.ops.sparse import PAD
 
-AXIS = "rows"
+WHOLE = PartitionSpec()
 
 
-def make_mesh(count: int) -> jax.sharding.Mesh:
-    """Exactly `count` devices, the same number from each process."""
+@dataclass(frozen=True)
+class Shards:
+    """The mesh axis that tables are split along. With no mesh there is one shard, and nothing to exchange.
+
+    The methods from `index` on are for the function that `map` runs on each shard.
+    """
+
+    mesh: Mesh | None = None
+    axis: str | None = None
+
+    @classmethod
+    def along(cls, mesh: Mesh | None, axis: str | None = None) -> Shards:
+        """By default along the mesh's last axis."""
+        if mesh is not None and axis not in (None, *mesh.axis_names):
+            raise ConfigError(f"axis must be one of the mesh's, {mesh.axis_names}; got {axis!r}.")
+        return cls() if mesh is None else cls(mesh, axis or mesh.axis_names[-1])
+
+    @property
+    def count(self) -> int:
+        return 1 if self.mesh is None else self.mesh.shape[self.axis]
+
+    @property
+    def split(self) -> PartitionSpec:
+        return WHOLE if self.mesh is None else PartitionSpec(self.axis)
+
+    @property
+    def can_queue(self) -> bool:
+        """A CPU's simulated devices share threads, which collectives that are queued up can exhaust."""
+        return self.mesh is None or jax.default_backend() != "cpu"
+
+    def block(self, rows: int) -> int:
+        """The rows that each shard holds."""
+        return -(-rows // self.count)
+
+    def sharding(self, spec: PartitionSpec = WHOLE) -> NamedSharding | None:
+        return None if self.mesh is None else NamedSharding(self.mesh, spec)
+
+    def put(self, array: Any, spec: PartitionSpec = WHOLE) -> jax.Array:
+        """An array that every process has, on the devices. If it is split, it is padded to equal blocks."""
+        where = self.sharding(spec)
+        if where is None or (spec == WHOLE and isinstance(array, jax.Array)):
+            return jax.device_put(array, where)
+        shape = array.shape if spec == WHOLE else (self.block(len(array)) * self.count, *array.shape[1:])
+
+        def block(index: Any) -> np.ndarray:
+            part = np.asarray(array)[index]
+            missing = where.shard_shape(shape)[0] - len(part) if shape else 0
+            return np.pad(part, [(0, missing)] + [(0, 0)] * (part.ndim - 1)) if missing else part
+
+        return jax.make_array_from_callback(shape, where, block)
+
+    def map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        if self.mesh is None:
+            return function
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+    def index(self) -> jax.Array | int:
+        return 0 if self.axis is None else jax.lax.axis_index(self.axis)
+
+    def local_ids(self, ids: jax.Array, block: int) -> jax.Array:
+        """Ids within this shard's block, and `PAD` for those that other shards hold."""
+        if self.axis is None:
+            return ids
+        local = ids - self.index() * block
+        return jnp.where((ids != PAD) & (local >= 0) & (local < block), local, PAD)
+
+    def global_ids(self, ids: jax.Array, block: int) -> jax.Array:
+        return ids if self.axis is None else jnp.where(ids == PAD, PAD, ids + self.index() * block)
+
+    def sum(self, x: Any) -> Any:
+        return x if self.axis is None else jax.lax.psum(x, self.axis)
+
+    def logsumexp(self, x: jax.Array) -> jax.Array:
+        return x if self.axis is None else jax.nn.logsumexp(jax.lax.all_gather(x, self.axis), axis=0)
+
+    def join(self, x: Any, axis: int = 0) -> Any:
+        """The shards' arrays, one after another along `axis`."""
+        return x if self.axis is None else jax.lax.all_gather(x, self.axis, axis=axis, tiled=True)
+
+    def stack(self, tree: Any) -> Any:
+        """Gives any arrays a first axis of shards, so that they can leave `map` as split ones."""
+        return tree if self.axis is None else jax.tree.map(lambda x: x[None], tree)
+
+    def unstack(self, tree: Any) -> Any:
+        return tree if self.axis is None else jax.tree.map(lambda x: x[0], tree)
+
+
+ONE_SHARD = Shards()
+
+
+def make_mesh(count: int | None) -> Mesh | None:
+    """Of `count` devices, equally from each process: by default one, or all if there are several."""
     devices, processes = jax.devices(), jax.process_count()
+    count = count or (len(devices) if processes > 1 else 1)
     if count > len(devices):
         raise ConfigError(
             f"devices is {count}, but JAX finds {len(devices)} ({devices[0].device_kind}). Ask for fewer. "
@@ -26,29 +121,4 @@ def make_mesh(count: int) -> jax.sharding.Mesh:
     if count % processes:
         raise ConfigError(f"devices is {count}, which {processes} processes cannot share equally.")
     chosen = [d for p in range(processes) for d in jax.local_devices(p)[: count // processes]]
-    return jax.sharding.Mesh(np.array(chosen), (AXIS,))
-
-
-def can_queue(mesh: jax.sharding.Mesh | None) -> bool:
-    """A CPU's simulated devices share threads, which collectives that are queued up can exhaust."""
-    return mesh is None or jax.default_backend() != "cpu"
-
-
-def rows_per_shard(rows: int, shards: int) -> int:
-    return -(-rows // shards)
-
-
-def first_row(shard_rows: int, axis: str | None) -> jax.Array | int:
-    return 0 if axis is None else jax.lax.axis_index(axis) * shard_rows
-
-
-def local_ids(ids: jax.Array, shard_rows: int, axis: str | None) -> jax.Array:
-    """Ids within this shard's block, and `PAD` for those that other shards hold."""
-    if axis is None:
-        return ids
-    local = ids - first_row(shard_rows, axis)
-    return jnp.where((ids != PAD) & (local >= 0) & (local < shard_rows), local, PAD)
-
-
-def total(x: jax.Array, axis: str | None) -> jax.Array:
-    return x if axis is None else jax.lax.psum(x, axis)
+    return None if count == 1 else Mesh(np.array(chosen), "rows")

@@ -5,21 +5,19 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.backend import matmul_dtype, uses_kernels
+from jslide.ops.backend import matmul_dtype
+from jslide.ops.dispatch import op
 
 MAX_DIGITS = 24  # the kernel adds up a code's bits in float32
 _CHUNK_CELLS = 1 << 24
 
 
+@op("sign_codes")
 def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.Array | None) -> jax.Array:
     """[n, tables] codes from [width, tables * digits] planes. Bit j of table t is from plane t * digits + j.
 
     With a `centre`, what is hashed is v / |v| - centre.
     """
-    if uses_kernels():
-        from jslide.ops.triton import signs
-
-        return signs.sign_codes(vectors, planes, digits, centre)
     dtype = matmul_dtype()
 
     def code(vector: jax.Array) -> jax.Array:

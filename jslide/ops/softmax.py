@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.backend import uses_kernels
+from jslide.ops.dispatch import op
 from jslide.ops.product import product
 from jslide.ops.sparse import PAD, SparseRows, take
 
@@ -39,42 +39,48 @@ def _forward(
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     rounded = hidden.astype(labels.dtype)
     shift: jax.Array | float
-    if bound is not None and uses_kernels():
-        from jslide.ops.triton import softmax
-
-        shift = bound
-        logits = softmax.positive_logits(rounded, labels, offsets, positives)
-        powers, sums = softmax.sum_negatives(softmax.exponentials(rounded, labels, offsets, bound), positives)
-    else:
+    if bound is None:
         products = product(rounded, labels.T)
-        cells = positives.rows, positives.ids
-        logits = products.at[cells].get(mode="fill", fill_value=0) + take(offsets, positives.ids)
-        if bound is None:
-            negatives = (products + offsets[None, :]).at[cells].set(NOTHING, mode="drop")
-            shift = jnp.maximum(negatives.max(axis=1), NOTHING / 2)
-            powers = jnp.exp(negatives - shift[:, None]).astype(labels.dtype)
-        else:
-            shift = bound
-            powers = jnp.exp(products + (offsets - bound)[None, :]).astype(labels.dtype)
-            powers = powers.at[cells].set(0, mode="drop")
-        sums = powers.sum(axis=1, dtype=jnp.float32)
+        negatives = (products + offsets[None, :]).at[positives.rows, positives.ids].set(NOTHING, mode="drop")
+        shift = jnp.maximum(negatives.max(axis=1), NOTHING / 2)
+        powers = jnp.exp(negatives - shift[:, None]).astype(labels.dtype)
+        logits, sums = _positive_logits(products, offsets, positives), powers.sum(axis=1, dtype=jnp.float32)
+    else:
+        shift, (logits, powers, sums) = bound, _bounded(rounded, labels, offsets, positives, bound)
     logsumexp = jnp.where(sums == 0, NOTHING, jnp.log(sums) + shift)
     return (logsumexp, jnp.where(positives.ids == PAD, 0, logits)), (hidden, labels, positives, powers, sums)
 
 
+@op("bounded_softmax")
+def _bounded(
+    hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows, bound: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The positives' logits; exp(logits - bound), with zeros for the positives; and its rows' sums."""
+    products = product(hidden, labels.T)
+    powers = jnp.exp(products + (offsets - bound)[None, :]).astype(labels.dtype)
+    powers = powers.at[positives.rows, positives.ids].set(0, mode="drop")
+    return _positive_logits(products, offsets, positives), powers, powers.sum(axis=1, dtype=jnp.float32)
+
+
+def _positive_logits(products: jax.Array, offsets: jax.Array, positives: SparseRows) -> jax.Array:
+    return products.at[positives.rows, positives.ids].get(mode="fill", fill_value=0) + take(
+        offsets, positives.ids
+    )
+
+
 def _backward(bound: float | None, saved: Any, gradients: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
     hidden, labels, positives, powers, sums = saved
-    of_logsumexp, of_positives = gradients
+    logsumexp_grad, positives_grad = gradients
     # The logits' gradient is a row's factor times its powers, once the positives' cells are divided by it.
-    factors = jnp.where(sums == 0, 1, of_logsumexp / sums)
+    factors = jnp.where(sums == 0, 1, logsumexp_grad / sums)
     factors = jnp.where(jnp.abs(factors) < _LEAST_FACTOR, _LEAST_FACTOR, factors)
-    cells = (of_positives / take(factors, positives.rows, 1)).astype(powers.dtype)
+    cells = (positives_grad / take(factors, positives.rows, 1)).astype(powers.dtype)
     powers = powers.at[positives.rows, positives.ids].set(cells, mode="drop")
-    of_hidden = factors[:, None] * product(powers, labels)
+    hidden_grad = factors[:, None] * product(powers, labels)
     scaled = (factors[:, None] * hidden.astype(jnp.float32)).astype(powers.dtype)
-    of_labels = product(powers, scaled, labels.dtype, transpose_a=True)
-    of_offsets = jnp.sum(powers.astype(jnp.float32) * factors[:, None], axis=0)
-    return of_hidden.astype(hidden.dtype), of_labels, of_offsets, None
+    labels_grad = product(powers, scaled, labels.dtype, transpose_a=True)
+    offsets_grad = jnp.sum(powers.astype(jnp.float32) * factors[:, None], axis=0)
+    return hidden_grad.astype(hidden.dtype), labels_grad, offsets_grad, None
 
 
 shared_softmax.defvjp(_forward, _backward)

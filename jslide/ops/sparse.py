@@ -12,12 +12,21 @@ PAD = 2**31 - 1
 
 
 class SparseRows(NamedTuple):
-    """A batch as flat CSR. Any entry may be empty, with the id `PAD`; its value is then ignored."""
+    """A batch of sparse rows as flat CSR, of a fixed capacity.
 
-    ids: jax.Array  # [capacity] int32
-    values: jax.Array  # [capacity] float32
-    offsets: jax.Array  # [rows + 1] int32: row r has the entries from offsets[r] up to offsets[r + 1]
-    rows: jax.Array  # [capacity] int32: the row of each entry, and any real row for an empty one
+    Any entry may be empty, with the id `PAD`; its value is then ignored. `from_padded` makes one.
+
+    Attributes:
+        ids: [capacity] int32, each entry's column.
+        values: [capacity] float32.
+        offsets: [rows + 1] int32. Row r has the entries from `offsets[r]` up to `offsets[r + 1]`.
+        rows: [capacity] int32, the row of each entry, and any real row for an empty one.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    offsets: jax.Array
+    rows: jax.Array
 
     @property
     def row_count(self) -> int:
@@ -25,27 +34,18 @@ class SparseRows(NamedTuple):
 
     @classmethod
     def from_padded(cls, ids: jax.Array, values: jax.Array | None = None) -> SparseRows:
-        """From `ids` and `values` of shape [rows, most a row]. A negative id, or `PAD`, is an empty place."""
+        """Makes rows from two arrays of shape [rows, most a row].
+
+        Args:
+            ids: A negative one, or `PAD`, is an empty place.
+            values: By default all 1.
+        """
         ids = jnp.asarray(ids, jnp.int32)
         count, width = ids.shape
         values = jnp.ones(ids.shape, jnp.float32) if values is None else jnp.asarray(values, jnp.float32)
         offsets = jnp.arange(count + 1, dtype=jnp.int32) * width
         rows = jnp.repeat(jnp.arange(count, dtype=jnp.int32), width)
         return cls(jnp.where(ids < 0, PAD, ids).ravel(), values.ravel(), offsets, rows)
-
-
-class RowGrad(NamedTuple):
-    """The gradient of a table, as the rows in which it is not zero."""
-
-    ids: jax.Array  # [n] int32, distinct apart from `PAD`
-    values: jax.Array  # [n, ...]; undefined beside `PAD`
-
-
-class DirectionGrad(NamedTuple):
-    """Like `RowGrad`, but by the rows scaled to length 1. The update converts it as it reads each row."""
-
-    ids: jax.Array
-    values: jax.Array
 
 
 def take(table: jax.Array, ids: jax.Array, fill: float = 0) -> jax.Array:

@@ -7,10 +7,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.backend import uses_kernels
+from jslide.ops.dispatch import op
 from jslide.ops.hash_chunks import hash_in_chunks, join_digits
 
 
+@op("wta_codes")
 def wta_codes(
     vectors: jax.Array,
     units: jax.Array,
@@ -25,18 +26,8 @@ def wta_codes(
     `units` is [bin_size, digits * tables]. With `donors`, [tries, digits * tables], a bin that has only
     zeros and NaN takes the winner of its first donor that has more, and 0 if none has.
     """
-    tables = units.shape[1] // digits
-    if not vectors.shape[0] or not tables:
-        return jnp.zeros((vectors.shape[0], tables), jnp.int32)
-    version, values_per_row = _codes, units.size
-    if uses_kernels():
-        from jslide.ops.triton import wta
-
-        if centre is None:
-            return wta.codes(vectors, units, donors, digits, base)
-        version, values_per_row = wta.codes, tables
-    hash_rows = functools.partial(version, units=units, donors=donors, digits=digits, base=base)
-    return hash_in_chunks(hash_rows, vectors, centre, tables, values_per_row)
+    hash_rows = functools.partial(_codes, units=units, donors=donors, digits=digits, base=base)
+    return hash_in_chunks(hash_rows, vectors, centre, units.shape[1] // digits, units.size)
 
 
 def _codes(

@@ -1,4 +1,4 @@
-"""One array as a .npy file, written and checked in pieces by several threads. This file imports no JAX."""
+"""One array as a .npy file, written and checked in pieces by several threads."""
 
 from __future__ import annotations
 
@@ -105,19 +105,8 @@ def _own_blocks(array: Any) -> list[tuple[int, Any]]:
 
 
 def _fetch(block: Any, start: int, size: int) -> np.ndarray:
-    """Up to `size` rows from `start`, on the host."""
+    """Rows from `start` on, on the host: `size` of them, or all that are left."""
     if isinstance(block, np.ndarray) or len(block) <= size or block.device.platform == "cpu":
         return np.asarray(block)[start : start + size]
-    return fetch_from_device(block, start, size)
-
-
-def fetch_from_device(block: Any, start: int, size: int) -> np.ndarray:
-    first = min(start, len(block) - size)  # the last piece overlaps, so that one compiled slice serves all
-    return np.asarray(_slicer()(block, first, size))[start - first :]
-
-
-@functools.cache
-def _slicer() -> Callable[..., Any]:
-    import jax
-
-    return jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=2)
+    # Every piece has the same shape, so that a device compiles this once.
+    return np.asarray(block.take(np.arange(start, start + size), axis=0, mode="clip"))

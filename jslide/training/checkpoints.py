@@ -1,21 +1,20 @@
 """Checkpoints. Each is written under another name and then renamed, so it is whole or absent.
 
-Format 1, which every later release must resume. `checkpoints/N/` holds:
+Format 2. Every later release must resume it, and format 1, whose arrays have other names.
+`checkpoints/N/` holds:
 
     facts.json  format; settings; unset (the keys left to their defaults); sources (what the data was);
                 devices; progress; arrays (each one's shape and dtype); files (each one's CRC-32); a checksum
-    arrays/     an Orbax tree with each array under its path: "state.weights.NAME", "state.moments.NAME.I",
-                "state.step", any "best.NAME", and the rest of the state and the tables
-
-Only the arrays named there are needed. The others are used if they still fit, and otherwise made anew.
+    arrays/     an Orbax tree with each array under its path in the `TrainState` ("state."), its `Totals`
+                ("totals."), the sampler's state ("sampler."), and any best weights ("best.")
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import os
 import shutil
 import sys
@@ -25,17 +24,20 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jslide.io.atomic import sync_to_disk
+from jslide.io.atomic import replacing, sync_to_disk
 from jslide.io.parallel import ordered_map
-from jslide.training import processes, resuming
+from jslide.ops import processes
+from jslide.saved import format_1
+from jslide.saved.manifest import write_manifest
+from jslide.training import resuming
 from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers
 from jslide.training.progress import Progress
-from jslide.training.validation import Weights, copy_to_host
+from jslide.training.validation import Weights, copy_to_host, weights_of
 
 _PARTIAL, _ARRAYS = "partial", "arrays"
-_NEEDED = ("weights", "moments", "step")
 _UNREADABLE = -1
 
 
@@ -47,10 +49,11 @@ class Checkpoints:
 
     def save(self, facts: dict[str, Any], progress: Progress, best: Weights | None) -> None:
         """The earlier checkpoint is removed only once this one is whole."""
-        arrays = _flat({"state": self._engine.state, "tables": self._engine.tables, "best": best})
+        state, totals, sampler = self._engine.get()
+        arrays = _flat({"state": state, "totals": totals, "sampler": sampler, "best": best})
         partial = self._folder / _PARTIAL
         facts = facts | {
-            "devices": self._engine.plan.shards,
+            "devices": self._engine.shards.count,
             "progress": dataclasses.asdict(progress),
             "arrays": {name: _layout(array) for name, array in arrays.items()},
         }
@@ -60,19 +63,16 @@ class Checkpoints:
             partial.mkdir(parents=True)
 
         def finish() -> None:
-            resuming.write_facts(partial, facts)
-            partial.rename(self._folder / str(max(checkpoint_numbers(self._out), default=0) + 1))
-            # A power cut must not undo the rename after the earlier checkpoint has gone.
-            with contextlib.suppress(OSError):
-                sync_to_disk(self._folder)
+            number = max(checkpoint_numbers(self._out), default=0) + 1
+            with replacing(self._folder / str(number), partial=partial, durable=True):
+                write_manifest(partial / resuming.FACTS, {"format": resuming.FORMAT, **facts})
+                sync_to_disk(partial / resuming.FACTS)
 
         try:
             _by_first_process(begin)
             _write(partial / _ARRAYS, arrays)
-            files = (path for path in partial.rglob("*") if path.is_file())
-            facts["files"] = _checksums(
-                partial, sorted(path.relative_to(partial).as_posix() for path in files)
-            )
+            files = (path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
+            facts["files"] = _checksums(partial, sorted(files))
             if _UNREADABLE in facts["files"].values():
                 raise OSError("its files cannot be read back")
             _by_first_process(finish)
@@ -83,53 +83,48 @@ class Checkpoints:
                 self._keep_only_latest()
 
     def restore(self) -> tuple[Progress, Weights | None]:
-        """Replaces the state and tables of an engine that has started. Also gives the best weights."""
+        """Replaces the state of an engine that has started. Also gives the best weights."""
         engine, facts = self._engine, resuming.read_facts(self._out)
-        saved = facts["arrays"]
         for name, checksum in _checksums(resuming.latest(self._out), list(facts["files"])).items():
             if checksum != facts["files"][name]:
                 fault = "is missing or unreadable" if checksum == _UNREADABLE else "fails its checksum"
                 raise resuming.damaged(self._out, ValueError(f"{name} {fault}"))
-
-        def fits(tree: Any) -> bool:
-            return all(_layout(x) == saved.get(name) for name, x in _flat(tree).items())
-
-        parts = engine.state._asdict()
-        fresh = {n: part for n, part in parts.items() if n not in _NEEDED and not fits({"state": {n: part}})}
-        wanted = {"state": _abstract({name: part for name, part in parts.items() if name not in fresh})}
-        if facts["devices"] == engine.plan.shards and fits({"tables": engine.tables}):
-            wanted["tables"] = _abstract(engine.tables)
-        state_type = type(engine.state)
-        del parts
+        (state, totals, sampler), weights, best = engine.get(), weights_of(engine.network), None
         engine.release()
-
-        best = None
-        if any(name.startswith("best.") for name in saved):  # first, while the devices have room for it
-            best = copy_to_host(self._read({"best": wanted["state"]["weights"]})["best"])
-        trees = self._read(wanted)
-        engine.state, engine.tables = state_type(**trees["state"], **fresh), trees.get("tables")
-        if "tables" not in trees:
-            engine.build_tables()
+        if any(name.startswith("best.") for name in facts["arrays"]):  # first, while the devices have room
+            best = copy_to_host(self._read({"best": weights}, facts)["best"])
+        trees = {"state": state, "totals": totals, "sampler": sampler}
+        fits = facts["devices"] == engine.shards.count and facts["format"] == resuming.FORMAT
+        engine.set(**trees | self._read({n: t for n, t in trees.items() if fits or n != "sampler"}, facts))
+        if not fits:
+            engine.rebuild()
         return Progress(**facts["progress"]), best
 
-    def _read(self, wanted: Any) -> Any:
-        """Rows of padding, which are zero, come or go with the number of devices."""
+    def _read(self, trees: Any, facts: dict[str, Any]) -> Any:
+        """`trees` with the saved arrays in place of their own, which are freed."""
         import orbax.checkpoint as ocp
 
-        shapes = _flat(wanted)
-        how = {
-            name: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, strict=False)
-            for name, x in shapes.items()
-        }
+        own, saved = _flat(trees), facts["arrays"]
+        sources = {name: format_1.checkpoint_name(name) if facts["format"] == 1 else name for name in own}
+        sources = {name: source for name, source in sources.items() if source in saved}
+        how = {}
+        for name, source in sources.items():
+            # Rows of padding, which are zero, come or go with the number of devices.
+            shape = (len(own[name]), *saved[source]["shape"][1:]) if own[name].ndim else None
+            how[source] = ocp.ArrayRestoreArgs(sharding=own[name].sharding, global_shape=shape, strict=False)
+            own[name].delete()
         try:
             with _checkpointer() as checkpointer:
-                request = ocp.args.PyTreeRestore(shapes, restore_args=how, partial_restore=True)
+                request = ocp.args.PyTreeRestore(
+                    dict.fromkeys(how, 0), restore_args=how, partial_restore=True
+                )
                 arrays = checkpointer.restore(resuming.latest(self._out) / _ARRAYS, request)
         except Exception as error:  # Orbax and TensorStore raise many kinds, down to a bare Exception
             if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
                 raise
             raise resuming.damaged(self._out, error) from None
-        return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in shapes])
+        own |= {name: _shaped(arrays[source], own[name].shape) for name, source in sources.items()}
+        return jax.tree.unflatten(jax.tree.structure(trees), list(own.values()))
 
     def _keep_only_latest(self) -> None:
         for number in sorted(checkpoint_numbers(self._out))[:-1]:
@@ -183,12 +178,21 @@ def _cause(error: Exception) -> str:
 
 
 def _flat(trees: Any) -> dict[str, Any]:
+    """Each array under its path, without the step from a Flax variable to its value."""
     leaves = jax.tree.leaves_with_path(trees)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+    paths = (
+        [key for key in path if getattr(key, "name", None) not in ("value", "raw_value")]
+        for path, _ in leaves
+    )
+    names = (jax.tree_util.keystr(tuple(path), simple=True, separator=".") for path in paths)
+    return dict(zip(names, (leaf for _, leaf in leaves), strict=True))
 
 
-def _abstract(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
+def _shaped(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Format 1 has one step count for all, moments that are always matrices, and a bias that never is."""
+    if not shape:
+        return jnp.copy(array)
+    return array.reshape(shape) if array.size == math.prod(shape) else jnp.broadcast_to(array, shape)
 
 
 def _layout(array: jax.Array) -> dict[str, Any]:

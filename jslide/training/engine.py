@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,17 +10,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.sparse import csr_matrix
+import optax
+from flax import nnx
 
-from jslide.config.keys import Config
-from jslide.data.batches import network_inputs
-from jslide.data.dataset import Dataset
-from jslide.ops.shards import can_queue
-from jslide.training import memory
-from jslide.training.feed import Epoch, Feed, Feeder
-from jslide.training.plan import make_plan
-from jslide.training.programs import compile_programs
-from jslide.training.state import TrainState, replicate
+from jslide.config import Config
+from jslide.nn.network import Network
+from jslide.nn.variables import partition_specs
+from jslide.ops.backend import NO_TUNING, current_backend, use_backend
+from jslide.training.feed import BatchLayout, Epoch, Examples, Feed, Feeder
+from jslide.training.step import Totals, Trainer, TrainState
 
 _FEEDS_AHEAD = 4  # of data that is not resident. One thread gathers rows more slowly than a card uses them
 
@@ -31,42 +30,75 @@ class _Prepared(NamedTuple):
 
 
 class Engine:
-    """Making one checks the memory and compiles. `config` must be resolved."""
+    """Making one starts to compile, and to send the data. `network` is needed only for its shapes.
 
-    state: TrainState
-    tables: Any
+    It holds the state, with its totals, and the sampler's as flat lists of arrays, which are quick to pass.
+    """
 
-    def __init__(self, config: Config, data: Dataset, row_weights: np.ndarray | None = None) -> None:
-        self._config, self.plan = config, make_plan(config, data)
-        resident = memory.check(self.plan, data, config)
-        self._seed = replicate(self.plan, np.uint32(config.seed))
+    def __init__(
+        self,
+        network: Network,
+        optimizer: optax.GradientTransformation,
+        data: Examples,
+        config: Config,
+        resident: bool,
+    ) -> None:
+        self._config, self.shards, self.backend = config, network.head.table.shards, current_backend()
         self._pool = ThreadPoolExecutor(_FEEDS_AHEAD, thread_name_prefix="jslide-feed")
-
-        def send() -> Feed:
-            features = network_inputs(data.features, self.plan.architecture.value_power, config.normalize)
-            labels = _weighted(data.labels, config.label_weight_power, row_weights)
-            self._feeder = Feeder(self.plan, features, labels, config.seed, resident)
-            epoch = self._feeder.shuffle(np.arange(1), 0)
-            return self._feeder.timed(self._feeder.feed(epoch, range(1)), epoch, 0, (0, 0))
-
-        example = self._pool.submit(send)
-        self.programs = compile_programs(self.plan, example, config.reshuffle_rows != config.rebuild_rows)
-        self._upcoming: tuple[np.ndarray, tuple[int, int], Future[_Prepared]] | None = None
-        self._waits = not can_queue(self.plan.mesh)
-
-    def start(self) -> None:
-        """New weights. Call `build_tables` once they are as wanted."""
+        self.trainer = Trainer(nnx.graphdef(network), optimizer, BatchLayout.of(data, config.batch_size or 0))
+        feeder = self._pool.submit(Feeder, self.trainer.layout, data, self.shards, config.seed, resident)
         self.release()
-        scales = np.array([self._config.init_scale, self._config.bias_init_scale], np.float32)
-        self.state = self.programs.start(self._seed, replicate(self.plan, scales))
+
+        def placed(shape: Any, spec: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=self.shards.sharding(spec))
+
+        blank = jax.eval_shape(
+            lambda state: self.trainer.start(nnx.merge(self.trainer.graph, state)), nnx.state(network)
+        )
+        state, totals, sampler = jax.tree.map(placed, blank, partition_specs(blank))
+        (shapes, tree), (tables, sampler_tree) = jax.tree.flatten((state, totals)), jax.tree.flatten(sampler)
+        self._trees, self._shardings = (tree, sampler_tree), tuple(shape.sharding for shape in shapes)
+        # They compile side by side. None is traced again: another shape raises.
+        step, rebuild = jitted(self.trainer, self._trees, self._shardings, self.backend)
+        kinds = {False, config.reshuffle_rows != config.rebuild_rows} if tables else ()
+        self.rebuilds = {
+            same: self._pool.submit(rebuild.lower(shapes, tables * same).compile) for same in kinds
+        }
+        self._feeder = feeder.result()
+        epoch = self._feeder.shuffle(np.arange(1), 0)
+        example = self._feeder.timed(self._feeder.feed(epoch, range(1)), epoch, 0, (0, 0))
+        self.step = self._pool.submit(step.lower(shapes, tables, example).compile)
+
+    def start(self, network: Network) -> None:
+        """Takes over the network's arrays, and starts their optimizer afresh, and its sampler."""
+        self.set(*self.trainer.start(network))
+        self.rebuild()
+
+    def set(self, state: TrainState, totals: Totals, sampler: Any) -> None:
+        self.leaves = jax.device_put(jax.tree.leaves((state, totals)), list(self._shardings))
+        self.tables = jax.tree.leaves(sampler)
+
+    def get(self) -> tuple[TrainState, Totals, Any]:
+        """The next step takes these arrays away."""
+        return *jax.tree.unflatten(self._trees[0], self.leaves), jax.tree.unflatten(
+            self._trees[1], self.tables
+        )
 
     def release(self) -> None:
-        self.state = self.tables = None  # type: ignore[assignment]
-        self._upcoming = None
+        self.leaves, self.tables = [], []
+        self._upcoming: tuple[np.ndarray, tuple[int, int], Future[_Prepared]] | None = None
 
-    def build_tables(self) -> None:
-        self.tables = None  # so that two sets are never held at once
-        self.tables = self.programs.build(self.state, self._seed)
+    @property
+    def network(self) -> Network:
+        return self.trainer.network(*self.get()[::2])
+
+    @property
+    def steps(self) -> int:
+        return int(self.network.head.table.steps)
+
+    def rebuild(self, same_hashes: bool = False) -> None:
+        if self.rebuilds:
+            self.tables = self.rebuilds[same_hashes].result()(self.leaves, self.tables * same_hashes)
 
     def prepare_epoch(self, rows: np.ndarray, number: int, steps_done: int = 0) -> Future[_Prepared]:
         """Shuffles and sends its first rows in the background, so that the devices need not wait for that."""
@@ -90,11 +122,14 @@ class Engine:
     ) -> Iterator[int]:
         """Epoch `number` over `rows`, after its first `steps_done` steps. Gives each step's rows once queued.
 
-        The learning rate goes in a line between `rates`. `rows_seen` in all epochs times the rebuilds.
+        The learning rates' factor goes in a line between `rates`. `rows_seen` so far times the rebuilds.
         """
         epoch, segments, first = self.prepare_epoch(rows, number, steps_done).result()
-        self._upcoming = None
-        first_step, sizes = int(self.state.step) - steps_done, np.diff(epoch.bounds).tolist()
+        self._upcoming, program, waits = None, self.step.result(), not self.shards.can_queue
+        if not steps_done:
+            state, totals, sampler = self.get()
+            self.set(state, totals._replace(loss=np.float32(0)), sampler)
+        first_step, sizes = self.steps - steps_done, np.diff(epoch.bounds).tolist()
         later: deque[Future[Feed]] = deque()
 
         def timed(steps: range, feed: Feed | None = None) -> Feed:
@@ -108,31 +143,43 @@ class Engine:
             # Not sooner: its thread competes with this one, so the devices should have work queued.
             prepare_at = None if later else steps[len(steps) // 2]
             for step in steps:
-                self.state = self.programs.step(self.state, self.tables, feed)
+                self.leaves = program(self.leaves, self.tables, feed)
                 self._rebuild_if_due(rows_seen, rows_seen := rows_seen + sizes[step])
                 if step == prepare_at:
                     self.prepare_epoch(rows, number + 1)
-                if self._waits:
-                    jax.block_until_ready((self.state, self.tables))
+                if waits:
+                    jax.block_until_ready((self.leaves, self.tables))
                 yield sizes[step]
 
     def _rebuild_if_due(self, before: int, after: int) -> None:
         rebuild, reshuffle = self._config.rebuild_rows, self._config.reshuffle_rows
         assert rebuild and reshuffle
-        if self.tables is None:
-            return
         if before // reshuffle != after // reshuffle:
-            self.build_tables()
+            self.rebuild()
         elif before // rebuild != after // rebuild:
-            self.tables = self.programs.rebuild(self.state, self._seed, self.tables)
+            self.rebuild(same_hashes=True)
 
 
-def _weighted(labels: csr_matrix, power: float, row_weights: np.ndarray | None) -> csr_matrix:
-    """`labels` with each one's weight in the loss as its value."""
-    counts = np.diff(labels.indptr)
-    weights = np.maximum(counts, 1) ** -float(power)
-    if row_weights is not None:
-        weights *= row_weights / row_weights.mean()
-    return csr_matrix(
-        (np.repeat(weights.astype(np.float32), counts), labels.indices, labels.indptr), labels.shape
-    )
+@functools.lru_cache(maxsize=16)
+def jitted(
+    trainer: Trainer, trees: tuple[Any, Any], shardings: tuple[Any, ...], backend: str
+) -> tuple[Any, Any]:
+    """The trainer's step and rebuild, on flat lists of arrays."""
+
+    def step(leaves: list[jax.Array], tables: list[jax.Array], feed: Feed) -> list[jax.Array]:
+        (state, totals), sampler = map(jax.tree.unflatten, trees, (leaves, tables))
+        with use_backend(backend):
+            return jax.tree.leaves(trainer.step(state, totals, sampler, feed))
+
+    def rebuild(leaves: list[Any], tables: list[Any]) -> list[jax.Array]:
+        """With no `tables`, under new hash functions."""
+        (state, _), sampler = map(jax.tree.unflatten, trees, (leaves, tables or [None] * trees[1].num_leaves))
+        with use_backend(backend):
+            return jax.tree.leaves(trainer.rebuild(state, sampler, same_hashes=bool(tables)))
+
+    compiler: dict[str, Any] = dict(NO_TUNING) if backend == "pallas" else {}
+    if backend == "pallas" and not any(shardings):
+        # A step is some fifty kernels, most of them tiny, which a CUDA graph can then run side by side.
+        compiler["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
+    options: dict[str, Any] = {"donate_argnums": 0, "keep_unused": True, "compiler_options": compiler}
+    return jax.jit(step, out_shardings=list(shardings), **options), jax.jit(rebuild)

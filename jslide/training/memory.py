@@ -16,17 +16,20 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from flax import nnx
 
-from jslide.config.keys import Config
+from jslide.config import Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
-from jslide.inference.device_index import SCRATCH_BYTES
 from jslide.lsh.per_row import PerRowSampler
-from jslide.lsh.shared import SharedSampler
+from jslide.nn.network import Network
+from jslide.nn.variables import SamplerState, TrainingState, partition_specs
+from jslide.ops import processes
+from jslide.ops.backend import current_backend
 from jslide.ops.embedding import is_nearly_dense
-from jslide.training import processes
-from jslide.training.plan import Plan, make_plan
+from jslide.ops.shards import WHOLE, Shards
+from jslide.training.blueprint import Blueprint
+from jslide.training.feed import BatchLayout, Examples
 
 logger = logging.getLogger("jslide")
 
@@ -38,20 +41,21 @@ _CONTAINER_FILES = (  # the limit, and where the use stands, in each version of 
 )
 
 
-def check(plan: Plan, data: Dataset, config: Config) -> bool:
+def check(blueprint: Blueprint, data: Dataset, config: Config) -> bool:
     """Whether the data should live on the device. Raises if the run would not fit."""
-    needed, data_bytes = _run_bytes(plan, config), 8 * (data.features.nnz + data.labels.nnz)
-    free = int(processes.gather(free_bytes(plan, needed + data_bytes)).min())
+    network, needed = blueprint.shapes(), _run_bytes(blueprint, data, config)
+    shards, data_bytes = network.head.table.shards, 8 * (data.features.nnz + data.labels.nnz)
+    free = free_bytes(shards, needed + data_bytes)
     resident = 2 * data_bytes < free - needed if config.data_on_device is None else config.data_on_device
     if needed + resident * data_bytes > free:
-        shape = plan.architecture
         raise ConfigError(
-            f"training {shape.labels:,} labels and {shape.features:,} features at width {shape.hidden[-1]} "
-            f"needs about {_size(needed + resident * data_bytes)} a device, and {_size(free)} is free. "
-            f"{''.join(hint + ' ' for hint in _stray_ids(data))}{_remedy(plan, data, config, free)}"
+            f"training {data.labels.shape[1]:,} labels and {data.features.shape[1]:,} features at width "
+            f"{blueprint.head['width']} needs about {_size(needed + resident * data_bytes)} a device, and "
+            f"{_size(free)} is free. {''.join(hint + ' ' for hint in _stray_ids(data))}"
+            f"{_remedy(blueprint, data, config, free)}"
         )
-    if _validates(config) and not _shares_host_memory() and not _is_ample(plan, free - needed):
-        best = weight_bytes(plan) * plan.shards // jax.process_count()
+    if _validates(config) and not _shares_host_memory() and free < 2 * needed + weight_bytes(network):
+        best = weight_bytes(network) * shards.count // jax.process_count()
         if best > (free := int(processes.gather(host_free_bytes()).min())):
             raise ConfigError(
                 f"validation keeps the best weights on the host, which takes {_size(best)}, and "
@@ -63,73 +67,73 @@ def check(plan: Plan, data: Dataset, config: Config) -> bool:
     return resident
 
 
-def has_room_for_best(plan: Plan) -> bool:
+def has_room_for_best(network: Network) -> bool:
     """Whether devices that hold the state can spare a copy of the weights, which is faster than the host."""
-    if _shares_host_memory():
-        return False
-    return _is_ample(plan, int(processes.gather(free_bytes(plan, weight_bytes(plan))).min()))
+    wanted = weight_bytes(network) + state_bytes(network)  # with a margin, for steps and scoring
+    return not _shares_host_memory() and free_bytes(network.head.table.shards, weight_bytes(network)) > wanted
 
 
-def is_roomy(plan: Plan) -> bool:
-    """Whether the run would go on unharmed if the vote took half of what its one device has left."""
-    wanted = 4 * needed_bytes(plan) + 2 * SCRATCH_BYTES
-    return plan.mesh is None and free_bytes(plan, wanted) > wanted
-
-
-def check_disk(plan: Plan, data: Dataset, config: Config, out: Path) -> None:
+def check_disk(blueprint: Blueprint, data: Dataset, config: Config, out: Path) -> None:
     """Before training, since a model that cannot be saved is all lost."""
-    needed = weight_bytes(dataclasses.replace(plan, mesh=None))
-    needed += bool(config.neighbours) * 8 * data.features.nnz  # the kept rows, without their index
+    network = blueprint.shapes()
+    needed = weight_bytes(network) * network.head.table.shards.count + 8 * data.labels.shape[1]
+    needed += bool(config.neighbours) * 16 * data.features.nnz  # the kept rows, and their index
     usage = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if path.exists()))
     # A mounted object store may report no size at all.
     if needed > (free := int(processes.gather(usage.free if usage.total else 1 << 62).min())):
         raise ConfigError(
-            f"the model will take at least {_size(needed)}, and the disk of {out} has {_size(free)} free. "
+            f"the model will take about {_size(needed)}, and the disk of {out} has {_size(free)} free. "
             "Make room, or choose another --out."
         )
 
 
-def weight_bytes(plan: Plan) -> int:
-    """On one device."""
-    shapes = plan.shard_shapes().items()
-    return sum(math.prod(shape) * jnp.dtype(plan.dtype_of(name)).itemsize for name, shape in shapes)
+def state_bytes(network: Network, kinds: Any = ...) -> int:
+    """On one device, of the variables that the Flax filter `kinds` picks."""
+    state, count = nnx.state(network, kinds), network.head.table.shards.count
+    arrays = zip(jax.tree.leaves(state), jax.tree.leaves(partition_specs(state)), strict=True)
+    return sum(x.size * x.dtype.itemsize // (1 if spec == WHOLE else count) for x, spec in arrays)
 
 
-def needed_bytes(plan: Plan) -> int:
+def weight_bytes(network: Network) -> int:
+    return state_bytes(network, nnx.Not(TrainingState))
+
+
+def needed_bytes(blueprint: Blueprint, data: Dataset, config: Config) -> int:
     """An estimate for one device: weights, moments, hash tables and a step's temporary arrays."""
-    adam, sampler, hidden = plan.optimizer, plan.sampler, plan.architecture.hidden
-    cells = sum(math.prod(shape) for shape in plan.shard_shapes().values())
-    rows = sum(shape[0] for shape in plan.shard_shapes().values())
-    words = cells * (bool(adam.b1) + plan.dense_updates) + (
-        cells if adam.second_moment == "element" else rows
+    network, hidden = blueprint.shapes(), blueprint.encoder["hidden"]
+    layout = BatchLayout.of(Examples(data.features, data.labels), config.batch_size or 0)
+    shards, batch_size, (entries, true) = network.head.table.shards, layout.size, map(int, layout.capacities)  # type: ignore[arg-type]
+    sampler, features = (
+        blueprint.head["sampler"].for_shard(shards.count),
+        shards.block(data.features.shape[1]),
     )
-    copies = 2 if plan.backend == "pallas" else 6  # XLA gathers and rewrites each moment's rows
-    features = plan.shard_shapes()["input_table"][0]
-    if is_nearly_dense(plan.batch_size, plan.feature_capacity, features):
-        words += features * (copies * hidden[0] + plan.batch_size)
-    else:
-        words += copies * plan.feature_capacity * hidden[0]
-    slots = sampler.labels
-    if isinstance(sampler, SharedSampler | PerRowSampler) and (family := sampler.family):
-        words += 2 * family.tables * (family.buckets * sampler.bucket_capacity + sampler.labels)
+    copies = 2 if current_backend() == "pallas" else 6  # XLA gathers and rewrites each moment's rows
+    words = copies * entries * hidden[0]
+    if is_nearly_dense(batch_size, entries, features):
+        words = features * (copies * hidden[0] + batch_size)
     if isinstance(sampler, PerRowSampler):
-        words += 8 * plan.batch_size * (sampler.capacity + sampler.family.tables * sampler.bucket_capacity)
+        words += 8 * batch_size * (sampler.capacity + sampler.family.tables * sampler.bucket_capacity)
+        words += sampler.labels * hidden[-1] + features * hidden[0]  # dense gradients
     else:
-        if isinstance(sampler, SharedSampler):
-            slots = min(slots, sampler.negatives + plan.label_capacity)
-        words += slots * (copies * hidden[-1] + copies // 2 * plan.batch_size)
-    return weight_bytes(plan) + 4 * words
+        slots = min(sampler.labels, getattr(sampler, "negatives", sampler.labels) + true)
+        words += slots * (copies * hidden[-1] + copies // 2 * batch_size)
+    # A rebuild holds two sets of hash tables, and Adam two moments of each dense weight.
+    return (
+        state_bytes(network)
+        + state_bytes(network, SamplerState)
+        + 2 * state_bytes(network, nnx.Param)
+        + 4 * words
+    )
 
 
-def free_bytes(plan: Plan, wanted: int) -> int:
-    """What each of this process's devices can still take."""
-    devices = jax.local_devices()[:1] if plan.mesh is None else plan.mesh.local_devices
-    if not (stats := devices[0].memory_stats()):
-        return host_free_bytes() // len(devices)
-    free = stats["bytes_limit"] - stats["bytes_in_use"]
-    if devices[0].platform == "gpu" and wanted > _SMALL_SHARE * free:
+def free_bytes(shards: Shards, wanted: int) -> int:
+    """What every device can still take."""
+    devices = jax.local_devices()[:1] if shards.mesh is None else shards.mesh.local_devices
+    stats = devices[0].memory_stats()
+    free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else host_free_bytes() // len(devices)
+    if stats and devices[0].platform == "gpu" and wanted > _SMALL_SHARE * free:
         free = min(free, _card_free_bytes() + stats.get("pool_bytes", 0) - stats["bytes_in_use"])
-    return free
+    return int(processes.gather(free).min())
 
 
 def host_free_bytes() -> int:
@@ -160,21 +164,17 @@ def _shares_host_memory() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def _is_ample(plan: Plan, spare: int) -> bool:
-    """The margin is for the temporary arrays of steps and of scoring."""
-    return spare > weight_bytes(plan) + needed_bytes(plan)
-
-
 def _validates(config: Config) -> bool:
     return bool(config.valid or config.valid_rows)
 
 
-def _run_bytes(plan: Plan, config: Config) -> int:
+def _run_bytes(blueprint: Blueprint, data: Dataset, config: Config) -> int:
     """On a CPU, the best weights and the label counts take the same memory as the rest."""
-    if not _shares_host_memory():
-        return needed_bytes(plan)
-    counts = 8 * plan.architecture.labels // plan.shards
-    return needed_bytes(plan) + _validates(config) * weight_bytes(plan) + counts
+    network = blueprint.shapes()
+    on_host = _validates(config) * weight_bytes(network) + 8 * network.head.table.shards.block(
+        data.labels.shape[1]
+    )
+    return needed_bytes(blueprint, data, config) + _shares_host_memory() * on_host
 
 
 def _stray_ids(data: Dataset) -> Iterator[str]:
@@ -189,32 +189,36 @@ def _stray_ids(data: Dataset) -> Iterator[str]:
             yield f"Nearly all of the {noun}s never occur: check {cause}, or number them from 0."
 
 
-def _remedy(plan: Plan, data: Dataset, config: Config, free: int) -> str:
+def _remedy(blueprint: Blueprint, data: Dataset, config: Config, free: int) -> str:
     savings: dict[str, Any] = {}
-    for saving in _savings(plan, config):
+    for saving in _savings(blueprint, data, config):
         savings |= {key: value for key, value in saving.items() if value != getattr(config, key)}
         smaller = dataclasses.replace(config, **savings)
-        if savings and _run_bytes(make_plan(smaller, data), smaller) <= free:
+        if savings and _run_bytes(Blueprint.of(smaller, data), data, smaller) <= free:
             words = (key + "=" + re.sub('[ "]', "", json.dumps(value)) for key, value in savings.items())
             return f"It would fit with --set {' '.join(words)}"
-    devices = max(plan.shards + 1, math.ceil(plan.shards * _run_bytes(plan, config) / max(free, 1)))
+    now = blueprint.shapes().head.table.shards.count
+    devices = max(now + 1, math.ceil(now * _run_bytes(blueprint, data, config) / max(free, 1)))
     return f"It would take about {devices:,} such devices (--set devices=N)."
 
 
-def _savings(plan: Plan, config: Config) -> Iterator[dict[str, Any]]:
+def _savings(blueprint: Blueprint, data: Dataset, config: Config) -> Iterator[dict[str, Any]]:
     """Each adds to those before it, the least harmful first."""
     if config.data_on_device:
         yield {"data_on_device": False}
-    batch_size = plan.batch_size
-    # Where the scores of a batch, not the weights, take most of the room.
-    while batch_size > 32 and needed_bytes(dataclasses.replace(plan, batch_size=batch_size)) > 1.5 * (
-        needed_bytes(dataclasses.replace(plan, batch_size=0))
-    ):
-        yield {"batch_size": (batch_size := batch_size // 2)}
+    size = min(config.batch_size or 0, data.labels.shape[0])
+
+    def needed(batch_size: int) -> int:
+        return needed_bytes(blueprint, data, dataclasses.replace(config, batch_size=batch_size))
+
+    while size > 32 and needed(size) > 1.5 * needed(
+        1
+    ):  # a batch's scores, not the weights, take most of the room
+        yield {"batch_size": (size := size // 2)}
     yield {"second_moment": "row"}
     yield {"b1": 0}
     yield {"weights_dtype": "bfloat16"}
-    hidden = plan.architecture.hidden
+    hidden = blueprint.encoder["hidden"]
     while max(hidden) > 32 and not config.init_from:
         yield {"hidden": (hidden := tuple(min(width, max(hidden) // 2) for width in hidden))}
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 
-from jslide.training import processes
+from jslide.ops import processes
 
 _LOOK_SECONDS = 0.5  # between pauses, each of which waits for the device
+_ECHO_SECONDS = 0.5  # a wrapper such as `timeout` passes on a signal that the process has had already
 
 
 class Pauses:
@@ -44,3 +49,26 @@ class Pauses:
         if saved:
             self._save_at = self._since + self._period
         self._due = min(self._since + _LOOK_SECONDS, self._save_at)
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """The first Ctrl-C or SIGTERM asks for a checkpoint and a stop. A second Ctrl-C stops at once."""
+    asked: dict[int, float] = {}  # when each signal first came
+
+    def ask(number: int, _: Any) -> None:
+        now = time.monotonic()
+        if now - asked.setdefault(number, now) > _ECHO_SECONDS and number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = [signal.signal(number, ask) for number in numbers]
+    try:
+        yield lambda: bool(asked)
+    except KeyboardInterrupt:
+        if signal.SIGTERM in asked:
+            raise SystemExit(128 + signal.SIGTERM) from None
+        raise
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)

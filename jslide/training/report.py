@@ -17,9 +17,7 @@ import jax
 from jslide.config.files import as_toml
 from jslide.config.keys import Config
 from jslide.errors import counted
-from jslide.lsh.full import FullSampler
 from jslide.training.folder import CONFIG, CONFIG_MARK, METRICS
-from jslide.training.plan import Plan
 from jslide.training.progress import Progress
 
 logger = logging.getLogger("jslide")
@@ -32,8 +30,9 @@ _SLOW_SECONDS, _MEASURED_SECONDS = 300.0, 10.0  # a CPU run that gets advice, an
 class Report:
     """Logs to the "jslide" logger. With a folder, it also shows progress and keeps records there."""
 
-    def __init__(self, out: Path | None = None) -> None:
+    def __init__(self, out: Path | None = None, how_to_resume: str = "") -> None:
         self._out = out if jax.process_index() == 0 else None
+        self.how_to_resume = how_to_resume or f"run the same command with --resume --out {out}"
         self._bar: Any = None
         self._board: Any = None
         self._epoch_logged_at = -math.inf
@@ -41,8 +40,7 @@ class Report:
         self._first_advance: tuple[float, int] | None = None  # its time and rows, with compiling behind it
 
     @contextlib.contextmanager
-    def training(self, config: Config, plan: Plan, progress: Progress) -> Iterator[None]:
-        logger.info(_describe(config, plan))
+    def training(self, config: Config, progress: Progress) -> Iterator[None]:
         self._since = self._logged_at = time.monotonic()
         self._rows, self._last_rows = 0, progress.rows
         with contextlib.ExitStack() as stack:
@@ -118,16 +116,6 @@ class Report:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
         except OSError as error:  # the disk may have room again by the time the model is saved
             logger.warning(f"Cannot write {self._out / METRICS}: {error.strerror}.")
-
-
-def _describe(config: Config, plan: Plan) -> str:
-    shape, device = plan.architecture, jax.local_devices()[0].device_kind
-    sampling = "all" if isinstance(plan.sampler, FullSampler) else f"{config.active_labels:,}"
-    return (
-        f"Training {shape.labels:,} labels ({sampling} active) on {shape.features:,} features, hidden "
-        f"{list(shape.hidden)}, batch {plan.batch_size}, on {plan.shards} x {device} "
-        f"with the {plan.backend} back end."
-    )
 
 
 def _progress_bar() -> Any:

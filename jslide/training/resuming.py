@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -15,9 +14,10 @@ import numpy as np
 from jslide.config.keys import BEFORE_KEY_EXISTED, KEYS, Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, ModelError
+from jslide.saved.manifest import read_manifest
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers
 
-FORMAT = 1
+FORMAT = 2
 FACTS = "facts.json"
 _REMEDY = "Resume it as it was started, or start again with --overwrite."
 
@@ -77,31 +77,15 @@ def describe_data(data: Dataset | None, is_text: bool) -> str:
     return f"{x.shape[0]} rows, {x.shape[1]} features, {y.shape[1]} labels (checksum {checksum:08x})"
 
 
-def write_facts(folder: Path, facts: Mapping[str, Any]) -> None:
-    facts = json.loads(json.dumps({"format": FORMAT, **facts}))
-    with open(folder / FACTS, "w", encoding="ascii") as file:
-        file.write(json.dumps(facts | {"checksum": _checksum(facts)}) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def latest(out: Path) -> Path:
     return checkpoint_folder(out) / str(max(checkpoint_numbers(out)))
 
 
 def read_facts(out: Path) -> dict[str, Any]:
     try:
-        facts = json.loads((latest(out) / FACTS).read_bytes())
-        if facts["format"] <= FORMAT:
-            if facts.pop("checksum") != _checksum(facts):
-                raise ValueError(f"{FACTS} fails its checksum")
-            return facts
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise damaged(out, error) from None
-    raise ModelError(
-        f"the checkpoint in {latest(out)} has format {facts['format']}, which is newer than this release "
-        f"reads (up to {FORMAT}). Upgrade jslide."
-    )
+        return read_manifest(latest(out) / FACTS, FORMAT)
+    except (OSError, ValueError, RecursionError) as error:
+        raise error if isinstance(error, ModelError) else damaged(out, error) from None
 
 
 def damaged(out: Path, error: Exception) -> ModelError:
@@ -115,7 +99,3 @@ def first_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error).partition("\n")[0].partition(" [")[0][:400] or type(error).__name__
-
-
-def _checksum(facts: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(facts, sort_keys=True).encode())

@@ -6,13 +6,13 @@ The rows that it kept are trained on again. If it kept none, the new weights are
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from scipy import sparse
 
@@ -21,9 +21,7 @@ from jslide.data.dataset import Dataset
 from jslide.errors import counted
 from jslide.inference.neighbours import kept_rows
 from jslide.io.matrices import with_width
-from jslide.saved.folder import Saved
-from jslide.training.state import with_old_rows
-from jslide.training.validation import Weights
+from jslide.saved.parts import Part, Saved
 
 logger = logging.getLogger("jslide")
 
@@ -31,7 +29,7 @@ _MOST_EARLIER_SHARE = 0.75  # of an average. Beyond it the new labels lose more 
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingSet:
     """All that a run trains on, and what it takes over from an earlier model in place of rows."""
 
     config: Config
@@ -54,10 +52,12 @@ class Lessons:
         return min(self.absent_rows / self.rows, _MOST_EARLIER_SHARE)
 
 
-def lessons(config: Config, data: Dataset, row_weights: np.ndarray | None, earlier: Saved | None) -> Lessons:
+def training_set(
+    config: Config, data: Dataset, row_weights: np.ndarray | None, earlier: Saved | None
+) -> TrainingSet:
     if earlier is None or not config.rehearse:
-        return Lessons(config, data, row_weights)
-    if (kept := kept_rows(earlier.extras, earlier.schema)) is not None:
+        return TrainingSet(config, data, row_weights)
+    if (kept := kept_rows(earlier)) is not None:
         return _joined(config, data, row_weights, kept)
     # Only the counts of its labels tell how much of the earlier data the new data repeats.
     known, labels = earlier.label_counts, data.labels
@@ -66,11 +66,16 @@ def lessons(config: Config, data: Dataset, row_weights: np.ndarray | None, earli
     rows = round(earlier.training_rows * int(absent.sum()) / max(int(known.sum()), 1))
     if rows and config.neighbours is None:  # only the new rows could vote
         config = dataclasses.replace(config, neighbours=0)
-    return Lessons(config, data, row_weights, np.pad(absent, (0, labels.shape[1] - len(known))), rows)
+    return TrainingSet(config, data, row_weights, np.pad(absent, (0, labels.shape[1] - len(known))), rows)
 
 
-def averaged(weights: Weights, earlier: Saved, share: float, counts: np.ndarray) -> Weights:
-    """`share` of the earlier weights and the rest of `weights`, which it empties to make room.
+def inherited(parts: list[Part], earlier: Saved) -> list[Part]:
+    """The parts of a network, with the first rows of each array replaced by the earlier model's."""
+    return [_blended(part, old, 1.0) for part, old in zip(parts, earlier.parts, strict=False)]
+
+
+def averaged(parts: list[Part], earlier: Saved, share: float, counts: np.ndarray) -> list[Part]:
+    """`share` of the earlier weights, and the rest of those in `parts`.
 
     `counts` are the labels' in the new data. A label that only one of the models saw takes that one's row.
     """
@@ -78,21 +83,28 @@ def averaged(weights: Weights, earlier: Saved, share: float, counts: np.ndarray)
         f"The earlier model kept no rows to rehearse, so its weights are averaged in, at {share:.0%}."
     )
     known = earlier.label_counts
-    label_shares = (np.where(counts[: len(known)] > 0, share, 1) * (known > 0)).astype(np.float32)
-
-    def blend(name: str, part: np.ndarray, old: np.ndarray, rows: slice) -> None:
-        by_label = name in ("label_table", "label_bias")
-        shares = label_shares[rows] if by_label else np.full(len(old), share, np.float32)
-        new = part.astype(np.float32, copy=False)
-        part[:] = new + shares.reshape(-1, *[1] * (old.ndim - 1)) * (old - new)
-
-    return {
-        name: with_old_rows(weights.pop(name), earlier.weights[name], functools.partial(blend, name))
-        for name in list(weights)
-    }
+    label_shares = np.where(counts[: len(known)] > 0, share, 1) * (known > 0)
+    return [_blended(parts[0], earlier.parts[0], share), _blended(parts[1], earlier.parts[1], label_shares)]
 
 
-def _joined(config: Config, data: Dataset, weights: np.ndarray | None, kept: Dataset) -> Lessons:
+def _blended(part: Part, old: Part, shares: float | np.ndarray) -> Part:
+    """`shares` are of the old arrays' rows. Each array of `part` is freed as its copy is made."""
+    arrays = {}
+    for name, new in part.arrays.items():
+        blocks, earlier = [], np.asarray(old.arrays[name])
+        by_row = np.broadcast_to(np.float32(shares), len(earlier)).reshape(-1, *[1] * (earlier.ndim - 1))
+        for shard in new.addressable_shards:
+            block, known, share = np.array(shard.data), earlier[shard.index[0]], by_row[shard.index[0]]
+            block[: len(known)] = (1 - share) * block[: len(known)].astype(np.float32) + share * known.astype(
+                np.float32
+            )
+            blocks.append(jax.device_put(block, shard.device))
+        arrays[name] = jax.make_array_from_single_device_arrays(new.shape, new.sharding, blocks)
+        new.delete()
+    return dataclasses.replace(part, arrays=arrays)
+
+
+def _joined(config: Config, data: Dataset, weights: np.ndarray | None, kept: Dataset) -> TrainingSet:
     """`data`, then the kept rows that it lacks. A row that is given again has only its new labels."""
     given, known = (np.fromiter(_digests(part.features), "S12") for part in (data, kept))
     rows = np.flatnonzero(~np.isin(known, given))
@@ -104,7 +116,7 @@ def _joined(config: Config, data: Dataset, weights: np.ndarray | None, kept: Dat
     if weights is not None:
         weights = np.append(weights, np.full(len(rows), weights.mean()))
     joined = dataclasses.replace(data, features=features, labels=labels)
-    return Lessons(config, joined, weights, fresh_rows=np.flatnonzero(~np.isin(given, known)))
+    return TrainingSet(config, joined, weights, fresh_rows=np.flatnonzero(~np.isin(given, known)))
 
 
 def _digests(features: sparse.csr_matrix) -> Iterator[bytes]:

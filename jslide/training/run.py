@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,10 +17,12 @@ from jslide.config.keys import KEYS
 from jslide.data.dataset import take_rows
 from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
-from jslide.inference.model import Model, load
+from jslide.inference.model import Model, from_saved
 from jslide.inference.neighbours import kept_rows
+from jslide.saved.folder import read_model
 from jslide.training import folder, picture
-from jslide.training.loop import Job, train
+from jslide.training.job import Job, train
+from jslide.training.pauses import stop_requests
 from jslide.training.progress import Progress
 from jslide.training.report import Report
 from jslide.training.resuming import describe_data, inherit_settings
@@ -32,15 +30,13 @@ from jslide.training.resuming import describe_data, inherit_settings
 logger = logging.getLogger("jslide")
 
 _SCORED_ROWS = 10_000  # of the training set, when there is nothing else to score
-_ECHO_SECONDS = 0.5  # a wrapper such as `timeout` passes on a signal that the process has had already
 
 
 def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
     """The final metrics, what they were scored on, and the seconds of each stage."""
     assert job.out
-    with _stop_requests() as should_stop:
-        work = dataclasses.replace(job, should_stop=should_stop, scored_next=job.test or job.valid)
-        model, progress = train(work, Report(job.out))
+    with stop_requests() as should_stop:
+        model, progress = train(dataclasses.replace(job, should_stop=should_stop), Report(job.out))
         began = time.perf_counter()
         with ThreadPoolExecutor(2) as pool:
             saving = pool.submit(model.save, job.out, overwrite=True)
@@ -66,12 +62,12 @@ def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
 def rescore(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
     """For resuming a run that had finished."""
     assert job.out
-    model = load(job.out)
+    model = from_saved(saved := read_model(job.out))
     _, changes = inherit_settings(job.config, model.settings, unset=KEYS)
     counts = np.bincount(job.data.labels.indices, minlength=job.data.labels.shape[1])
     if job.earlier:  # rehearsed rows were counted too
         is_same = counts.shape == model.label_counts.shape and bool((counts <= model.label_counts).all())
-    elif kept := kept_rows(model.extras, model.schema):
+    elif kept := kept_rows(saved):
         is_text = job.schema.featurizer is not None
         is_same = describe_data(kept, is_text) == describe_data(job.data, is_text)
     else:
@@ -110,26 +106,3 @@ def _draw(progress: Progress, path: Path) -> None:
         picture.draw(progress.history, path)
     except OSError as error:  # never worth a finished run
         logger.warning(f"Cannot draw {path}: {error}")
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[Callable[[], bool]]:
-    """The first Ctrl-C or SIGTERM asks for a checkpoint and a stop. A second Ctrl-C stops at once."""
-    asked: dict[int, float] = {}  # when each signal first came
-
-    def ask(number: int, _: Any) -> None:
-        now = time.monotonic()
-        if now - asked.setdefault(number, now) > _ECHO_SECONDS and number == signal.SIGINT:
-            raise KeyboardInterrupt
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = [signal.signal(number, ask) for number in numbers]
-    try:
-        yield lambda: bool(asked)
-    except KeyboardInterrupt:
-        if signal.SIGTERM in asked:
-            raise SystemExit(128 + signal.SIGTERM) from None
-        raise
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)

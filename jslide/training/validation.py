@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from scipy.sparse import csr_matrix
+
+from jslide.inference.device.backend import DeviceBackend
+from jslide.inference.metrics import Scorer
+from jslide.nn.network import Network
+from jslide.nn.variables import TrainingState
+from jslide.training.feed import Examples
 
 METRIC = "ndcg@5"  # steadier than P@1 on a few rows
 
-Weights = dict[str, jax.Array]
+Weights = Any  # an `nnx.State`
 
 
 def hold_out(labels: csr_matrix, wanted: int, seed: int, among: np.ndarray | None = None) -> np.ndarray:
@@ -43,6 +51,19 @@ def has_stalled(scores: Sequence[float], patience: int) -> bool:
     return 0 < patience <= len(scores) - 1 - int(np.argmax(scores))
 
 
+def score(network: Network, data: Examples) -> dict[str, Any]:
+    """The metrics of each epoch's line, or nothing if a score is not finite."""
+    found, scorer = DeviceBackend(network, {}).score(data.inputs, 8), Scorer((1, 3, 5), np.zeros(1), 1)
+    scorer.add(found.ids, data.labels)
+    is_finite = found.finite.all() and (found.logits < np.inf).all()
+    return {key: round(scorer.result()[key], 4) for key in ("p@1", "p@3", "p@5", METRIC) if is_finite}
+
+
+def weights_of(network: Network) -> Weights:
+    """What prediction needs."""
+    return nnx.state(network, nnx.Not(TrainingState))
+
+
 def copy_to_host(weights: Weights) -> Weights:
     """Each process holds the rows of its own devices."""
     return _copy(weights, "pinned_host")
@@ -54,5 +75,5 @@ def copy_to_devices(weights: Weights) -> Weights:
 
 def _copy(weights: Weights, memory_kind: str) -> Weights:
     """It outlives the donation of `weights`."""
-    places = {name: weight.sharding.with_memory_kind(memory_kind) for name, weight in weights.items()}
+    places = jax.tree.map(lambda weight: weight.sharding.with_memory_kind(memory_kind), weights)
     return jax.block_until_ready(jax.device_put(weights, places, may_alias=False))

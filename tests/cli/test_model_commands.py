@@ -17,10 +17,10 @@ from jslide.data.synthetic import make_synthetic, write_xmc
 from jslide.errors import ConfigError, DataError, InputError
 from jslide.inference import metrics
 from jslide.inference.model import Model, load
-from jslide.nn.architecture import Architecture
+from jslide.saved.format_1 import Architecture
 
 ROOT = Path(__file__).parents[2]
-TEXT_MODEL = str(ROOT / "tests" / "inference" / "saved" / "format-1")
+TEXT_MODEL = str(ROOT / "tests" / "saved" / "formats" / "format-1")
 DATA = make_synthetic(13, 41, 301)
 
 

@@ -7,7 +7,7 @@ from jslide.data.schema import Schema
 from jslide.inference.model import Model
 from jslide.inference.neighbours import keep_rows
 from jslide.io.arrays import as_features
-from jslide.nn.architecture import Architecture
+from jslide.saved.format_1 import Architecture
 
 COSINE = Architecture(features=41, labels=301, hidden=(16,), value_power=0.5)
 
@@ -77,7 +77,7 @@ def training_rows():
 
 @pytest.fixture(scope="session")
 def make_voting(make_model, training_rows):
-    return lambda: make_model(extras=keep_rows(training_rows, 45))
+    return lambda: make_model(extras=keep_rows(training_rows, 45)[0].arrays)
 
 
 @pytest.fixture(scope="session")

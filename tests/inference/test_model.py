@@ -13,10 +13,10 @@ from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.data.tfidf import Featurizer
 from jslide.errors import ConfigError, DataError
-from jslide.inference import programs
+from jslide.inference.device import backend as programs
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, load
-from jslide.nn.architecture import Architecture
+from jslide.saved.format_1 import Architecture
 
 SLIDE = Architecture(41, 5, (12, 7), activation="relu", scale=None, output_bias=True, normalize=False)
 
@@ -152,10 +152,10 @@ def test_shards_give_the_same_answers(
         pytest.skip(f"needs {devices} devices")
     whole = make_model(dataclasses.replace(model.architecture, **changes))
     if changes:  # fewer labels than devices, all of which score below the padding's 0
-        whole.weights["label_bias"] -= 1000
+        whole.weights["label_bias"][:] -= 1000
     whole.save(tmp_path / "one")
     spread, labels = load(tmp_path / "one", devices), whole.architecture.labels
-    assert len(spread.weights["label_table"].sharding.device_set) == devices
+    assert len(spread._backend.index.vectors.table.sharding.device_set) == devices
     assert_best(spread.predict(X, labels), dense_logits(whole, X), labels)
     assert_best(spread.predict(X, labels, search="tables"), dense_logits(whole, X), labels)
     ids = whole.predict(X)[0]
@@ -173,7 +173,7 @@ def test_threads_and_mixed_sizes_share_a_few_compilations(voting, make_voting, X
     calls = [(rng.integers(13, size=int(600 ** rng.random())), int(rng.integers(1, 9))) for _ in range(1000)]
     shared, (ids, scores) = make_voting(), voting.predict(X, 301)
     logits = np.take_along_axis(scores, np.argsort(ids), axis=1)
-    before = programs.encode._cache_size() + programs.search._cache_size()
+    before = programs._encode._cache_size() + programs._score._cache_size()
 
     def call(job):
         rows, k = job
@@ -181,10 +181,10 @@ def test_threads_and_mixed_sizes_share_a_few_compilations(voting, make_voting, X
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(call, calls))
-    after = programs.encode._cache_size() + programs.search._cache_size()
+    after = programs._encode._cache_size() + programs._score._cache_size()
     assert after - before <= 8
     make_voting().predict(X)
-    assert programs.encode._cache_size() + programs.search._cache_size() == after
+    assert programs._encode._cache_size() + programs._score._cache_size() == after
 
 
 def test_a_pickled_copy_predicts_the_same(model, X):

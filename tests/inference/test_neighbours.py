@@ -1,4 +1,3 @@
-import itertools
 import pickle
 
 import jax
@@ -9,10 +8,16 @@ from sklearn.preprocessing import normalize
 
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, ModelError
-from jslide.inference import cues, device_index, neighbours
+from jslide.inference import cues, neighbours
+from jslide.inference.device import memory, row_search
 from jslide.inference.model import load
-from jslide.inference.neighbours import Rule, default_neighbours, keep_rows, kept_rows
+from jslide.inference.neighbours import Rule, default_neighbours, kept_rows
 from jslide.io.arrays import as_features
+from jslide.saved.folder import read_model
+
+
+def keep_rows(*arguments):
+    return next((part.arrays for part in neighbours.keep_rows(*arguments)), {})
 
 
 @pytest.fixture
@@ -127,7 +132,7 @@ def test_blocks_and_threads_change_nothing(make_voting, X, dense_scores, assert_
 def test_many_rows_move_the_search_to_a_device_with_room(
     make_voting, X, dense_scores, assert_best, searched, monkeypatch, free
 ):
-    monkeypatch.setattr(device_index, "free_bytes", lambda: free)
+    monkeypatch.setattr(memory, "free_bytes", lambda: free)
     model = make_voting()
     for moved in (False, free > 10**6):
         assert_best(model.predict(X), dense_scores(model, X), 5)
@@ -136,47 +141,11 @@ def test_many_rows_move_the_search_to_a_device_with_room(
 
 @pytest.fixture
 def searched(monkeypatch):
-    """A device that takes over from 20 rows, in blocks of 9. Gives the rows of each search on either side."""
-    monkeypatch.setattr(device_index, "free_bytes", lambda: 1 << 40)
-    monkeypatch.setattr(device_index, "_MOST_ROWS", 9)
+    """A device that takes over from 20 rows, in blocks of 9."""
+    monkeypatch.setattr(memory, "free_bytes", lambda: 1 << 40)
+    monkeypatch.setattr(row_search, "_MOST_ROWS", 9)
     monkeypatch.setattr(neighbours, "_BLOCK_ROWS", 7)
     monkeypatch.setattr(neighbours, "_HOST_ROWS", 20)
-    sizes, tally = [], neighbours.Voters._tally
-
-    def counting(voters, queries, near):
-        sizes.append(queries.shape[0])
-        return tally(voters, queries, near)
-
-    monkeypatch.setattr(neighbours.Voters, "_tally", counting)
-    return sizes
-
-
-@pytest.mark.parametrize(
-    ("rows", "looks", "most", "left"),
-    [(19, 99, 99, 19), (20, 99, 99, 0), (40, 0, 99, 40), (40, 1, 99, 40), (40, 3, 99, 22), (40, 99, 25, 15)],
-)
-def test_many_rows_are_counted_ahead_until_they_are_asked_for(
-    make_voting, X, dense_scores, assert_best, searched, monkeypatch, rows, looks, most, left
-):
-    monkeypatch.setattr(neighbours, "_AHEAD_ROWS", most)
-    model, chosen, calls = make_voting(), np.arange(rows) % 13, itertools.count()
-    model._voters.expect(as_features(X[chosen]), lambda: next(calls) >= looks)
-    for counted in (left, rows):  # what was kept serves once
-        searched.clear()
-        assert_best(model.predict(X[chosen]), dense_scores(model, X)[chosen], 5)
-        assert sum(searched) == counted
-
-
-@pytest.mark.parametrize("change", ["order", "values", "fewer"])
-def test_other_rows_do_not_get_what_was_counted_ahead(
-    make_voting, X, dense_scores, assert_best, searched, change
-):
-    model, expected = make_voting(), as_features(X[np.arange(26) % 13])
-    model._voters.expect(expected, lambda: False)
-    other = {"order": expected[::-1], "values": -expected, "fewer": expected[:25]}[change]
-    searched.clear()
-    assert_best(model.predict(other), dense_scores(model, other), 5)
-    assert sum(searched) == other.shape[0]
 
 
 def test_shards_and_tables_give_the_same_answers(voting, X, dense_scores, assert_best, tmp_path):
@@ -211,11 +180,11 @@ def test_the_voters_can_be_changed_at_load(
 
 def test_the_rows_come_back_as_they_were(voting, model, training_rows, tmp_path):
     voting.save(tmp_path)
-    kept = kept_rows(load(tmp_path).extras, voting.schema)
+    kept = kept_rows(read_model(tmp_path))
     assert (kept.features != training_rows.features).nnz == (kept.labels != training_rows.labels).nnz == 0
     assert not np.shares_memory(voting.extras["kept_values"], training_rows.features.data)
     assert keep_rows(training_rows, 0) == {}
-    assert kept_rows(model.extras, model.schema) is None
+    assert kept_rows(model._saved) is None
 
 
 def test_rows_of_weight_0_do_not_vote(make_model, training_rows, X, dense_logits, assert_best):

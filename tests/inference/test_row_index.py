@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 from jslide.inference import row_index
-from jslide.inference.device_index import DeviceIndex
+from jslide.inference.device.row_search import DeviceIndex
 from jslide.inference.row_index import build_index, largest, nearest_rows
 from jslide.io.arrays import as_features
 

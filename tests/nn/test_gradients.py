@@ -10,7 +10,7 @@ import pytest
 import jslide
 from jslide.nn.gradients import head_gradients
 from jslide.nn.losses import LOSSES
-from jslide.nn.row_adam import to_dense
+from jslide.nn.row_grad import to_dense
 from jslide.ops.backend import matmul_dtype
 
 LABELS, WIDTH = 37, 24
@@ -39,15 +39,18 @@ def compare(sampler, loss, scale, use_bias, positives, targets):
     def ours(hidden, table, bias):
         key, mask = jax.random.key(0), jnp.ones(len(hidden), bool)
         active = sampler.sample(sampler.build(key, table), key, hidden, positives, mask)
-        result = head_gradients(table, bias, scale, hidden, active, positives, LOSSES[loss])
-        result = result._replace(table=result.of_table(table))
+        result = head_gradients(
+            table, bias if bias is None else bias[:, None], scale, hidden, active, positives, LOSSES[loss]
+        )
         return [to_dense(LABELS, part) if isinstance(part, jslide.RowGrad) else part for part in result]
 
     value, gradients = dense(loss, scale, hidden, table, bias, targets)
     found = ours(hidden, table, bias if use_bias else None)
     tolerance = 2e-5 if matmul_dtype() == jnp.float32 else 3e-2
     for got, wanted in list(zip(found, (value, *gradients), strict=True))[: 3 + use_bias]:
-        np.testing.assert_allclose(got, wanted, atol=tolerance * float(np.abs(wanted).max()))
+        np.testing.assert_allclose(
+            got.reshape(wanted.shape), wanted, atol=tolerance * float(np.abs(wanted).max())
+        )
 
 
 @pytest.mark.parametrize("use_bias", [False, True])

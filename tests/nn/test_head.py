@@ -215,6 +215,8 @@ def test_x64_mode(lower_for_cuda):
         (lambda head: head.loss(HIDDEN, ONE, weights=MASK[0]), "weights must"),
         (lambda head: head.update({}), "second result"),
         (lambda head: jax.jit(lambda k: head.top_k(HIDDEN, k))(1), "static"),
+        (lambda head: head.top_k(HIDDEN, 0), "k must"),
+        (lambda head: head.top_k(HIDDEN[..., :5], 1), "head's width"),
         (lambda head: make(sampler=jslide.FullSampler(9)), "50 labels, but its sampler has 9"),
         (lambda head: make(optimizer=optax.adam(0.1)), "RowAdam"),
         (lambda head: make(dtype=jnp.float16), "bfloat16"),

@@ -7,9 +7,8 @@ import pytest
 
 from jslide import PAD, RowAdam, RowGrad, apply_rows, merge_rows
 from jslide.nn import row_adam as optim
-from jslide.nn.row_adam import to_dense
+from jslide.nn.row_grad import to_dense
 from jslide.ops.backend import supports_pallas
-from jslide.ops.sparse import DirectionGrad
 
 step = jax.jit(apply_rows, static_argnums=0)
 SCHEDULE = optax.linear_schedule(0.1, 0.0, 5)
@@ -57,7 +56,10 @@ def test_a_gradient_by_directions_updates_as_autodiff_s_does(backend):
     exact = jax.grad(lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True) * upstream).sum())(table)
     found, expected = (
         jax.jit(optim.apply_rows, static_argnums=0)(adam, table, adam.init(table), gradient)
-        for gradient in (DirectionGrad(ids, jnp.asarray(upstream)[ids]), RowGrad(ids, exact[ids]))
+        for gradient in (
+            RowGrad(ids, None, by_direction=jnp.asarray(upstream)[ids]),
+            RowGrad(ids, exact[ids]),
+        )
     )
     chex.assert_trees_all_close(found, expected, atol=1e-6)
 

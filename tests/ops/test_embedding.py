@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jslide.nn.row_adam import to_dense
+from jslide.nn.row_grad import RowGrad, to_dense
 from jslide.ops.embedding import embed, embed_gradient, is_nearly_dense
 from jslide.ops.sparse import PAD
 
@@ -22,7 +22,7 @@ def test_the_bag_is_the_matrix_product(backend, sparse_rows, lengths, features, 
 def test_the_gradient_names_each_touched_row_once(backend, sparse_rows, lengths, features, width):
     rows, dense = sparse_rows(lengths, features)
     upstream = np.random.default_rng(1).normal(size=(len(lengths), width)).astype(np.float32)
-    gradient = jax.jit(embed_gradient, static_argnums=2)(rows, upstream, features)
+    gradient = RowGrad(*jax.jit(embed_gradient, static_argnums=2)(rows, upstream, features))
     assert (
         sorted(i for i in gradient.ids.tolist() if i < features) == np.flatnonzero(dense.any(axis=0)).tolist()
     )

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from jslide.nn.row_adam import RowAdam, apply_rows
+from jslide.nn.row_grad import RowGrad
 from jslide.ops.embedding import embed
 from jslide.ops.gather import gather_rows
 from jslide.ops.signs import sign_codes
-from jslide.ops.sparse import RowGrad, SparseRows
+from jslide.ops.sparse import SparseRows
 
 WIDTH = 128
 # The rows at which a count of bytes, and then one of cells, passes 31 and 32 bits.

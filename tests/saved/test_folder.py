@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +15,13 @@ import numpy as np
 import pytest
 
 from jslide.errors import ModelError
-from jslide.inference.model import load
+from jslide.inference.model import Model, load
 from jslide.saved import array_files
 from jslide.saved import folder as storage
 from jslide.saved.folder import has_model
 
 ROOT = Path(__file__).parents[2]
-SAVED = ROOT / "tests" / "inference" / "saved"
+SAVED = ROOT / "tests" / "saved" / "formats"
 
 
 def assert_same(found, model):
@@ -34,14 +35,21 @@ def assert_same(found, model):
             assert array.tobytes() == np.asarray(expected[name]).tobytes()
 
 
+def changed(model, **weights):
+    counts = model.label_counts, model.training_rows
+    return Model(
+        model.architecture, model.weights | weights, model.schema, *counts, model.settings, model.extras
+    )
+
+
 def subfolders(folder):
     return list(folder.glob("weights-*"))
 
 
 @pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
 def test_every_format_still_loads(version):
-    """When FORMAT rises, save a tiny model as saved/format-N, with its predictions for a few texts in
-    saved/format-N.json. Never change or save again the models of older formats.
+    """When FORMAT rises, save a tiny model as formats/format-N, with its predictions for a few texts in
+    formats/format-N.json. Never change or save again the models of older formats.
     """
     expected = json.loads((SAVED / f"format-{version}.json").read_text())
     assert json.loads((SAVED / f"format-{version}" / "model.json").read_text())["format"] == version
@@ -55,18 +63,35 @@ def test_round_trip_in_pieces(make_model, tmp_path, monkeypatch):
     monkeypatch.setattr(array_files, "PIECE_BYTES", 1000)
     extras = {"ids": np.arange(700, dtype=np.int32), "none": np.zeros((0, 2), np.float32)}
     model = make_model(settings={"hidden": [16], "out": None}, extras=extras)
-    model.weights["label_table"] = jax.device_put(model.weights["label_table"].astype(jnp.bfloat16))
-    model.weights["input_table"] = np.asfortranarray(model.weights["input_table"])
+    table, inputs = (model.weights[name] for name in ("label_table", "input_table"))
+    model = changed(
+        model, label_table=jax.device_put(table.astype(jnp.bfloat16)), input_table=np.asfortranarray(inputs)
+    )
     assert not has_model(tmp_path / "a" / "b")
     model.save(tmp_path / "a" / "b")
     assert has_model(tmp_path / "a" / "b")
     assert_same(load(tmp_path / "a" / "b"), model)
 
 
-def test_pieces_from_a_device_overlap_at_the_end():
-    rows = np.arange(20.0, dtype=np.float32).reshape(10, 2)
-    pieces = [array_files.fetch_from_device(jax.device_put(rows), start, 4) for start in (0, 4, 8)]
-    np.testing.assert_array_equal(np.vstack(pieces), rows)
+def test_pieces_from_a_device_are_all_of_one_shape(tmp_path, monkeypatch):
+    class OnCard:
+        shape, dtype, device, taken = (10, 2), np.dtype("float32"), SimpleNamespace(platform="gpu"), []
+
+        def __len__(self):
+            return 10
+
+        def take(self, ids, **options):
+            self.taken.append(len(ids))
+            return jnp.asarray(rows).take(ids, **options)
+
+    rows, block, path = np.arange(20.0, dtype=np.float32).reshape(10, 2), OnCard(), tmp_path / "a.npy"
+    block.addressable_shards = [SimpleNamespace(index=[slice(0, 10)], data=block, replica_id=0)]
+    monkeypatch.setattr(array_files, "PIECE_BYTES", 32)
+    path.write_bytes(array_files.header("float32", rows.shape))
+    for job in array_files.write_jobs(path, block, rows.shape):
+        job()
+    np.testing.assert_array_equal(np.load(path), rows)
+    assert block.taken == [4, 4, 4]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a card has its own memory")
@@ -75,7 +100,7 @@ def test_a_cpu_uses_the_mapped_file_without_a_copy(model, tmp_path):
     loaded = load(tmp_path)
     table = loaded.weights["label_table"]
     assert isinstance(table.base, np.memmap)
-    assert loaded._prepared().vectors.table.unsafe_buffer_pointer() == table.ctypes.data
+    assert loaded._backend.index.vectors.table.unsafe_buffer_pointer() == table.ctypes.data
 
 
 def test_replacing_needs_consent_and_keeps_other_files(model, make_model, tmp_path):
@@ -126,7 +151,7 @@ import os, sys
 from jslide.saved import folder as storage
 saved = storage.read_model(sys.argv[1])
 os.replace = lambda *_: os._exit(9)
-storage.write_model(sys.argv[1], saved._replace(training_rows=1), overwrite=True)
+storage.write_model(sys.argv[1], saved._replace(settings={"seed": 1}), overwrite=True)
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT).returncode == 9
     assert_same(load(tmp_path), model)
@@ -138,9 +163,9 @@ storage.write_model(sys.argv[1], saved._replace(training_rows=1), overwrite=True
 @pytest.mark.parametrize(("dtype", "value"), [(np.float32, np.nan), (jnp.bfloat16, -np.inf)])
 def test_weights_that_are_not_finite_are_never_saved(model, make_model, tmp_path, dtype, value):
     model.save(tmp_path)
-    broken = make_model()
-    broken.weights["label_table"] = broken.weights["label_table"].astype(dtype)
-    broken.weights["label_table"][-1, -1] = value
+    table = model.weights["label_table"].astype(dtype)
+    table[-1, -1] = value
+    broken = changed(model, label_table=table)
     with pytest.raises(ModelError, match=r"label_table.*not finite"):
         broken.save(tmp_path, overwrite=True)
     assert_same(load(tmp_path), model)
@@ -182,16 +207,14 @@ def test_two_processes_predict_and_save_together(model, X, tmp_path):
     np.save(tmp_path / "X.npy", X.toarray())
     script = """
 import sys, jax, numpy as np
-from concurrent.futures import ThreadPoolExecutor
 from jslide.errors import ModelError
-from jslide.inference.model import load
+from jslide.inference.model import Model, load
 folder, port, rank = sys.argv[1:]
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
 model = load(f"{folder}/before", devices=4)
-saving = ThreadPoolExecutor().submit(model.save, f"{folder}/after")
+model.save(f"{folder}/after")
 np.save(f"{folder}/ids{rank}.npy", model.predict(np.load(f"{folder}/X.npy"))[0])
-saving.result()
 try:
     model.save(f"{folder}/after")
 except ModelError as error:

@@ -12,7 +12,8 @@ from jslide.config.files import as_toml
 from jslide.config.keys import Config
 from jslide.data.schema import Schema
 from jslide.data.synthetic import make_synthetic, write_xmc
-from jslide.training.loop import Job
+from jslide.training.defaults import resolve
+from jslide.training.job import Job, start_engine
 
 ROOT = Path(__file__).parents[2]
 # Sizes that no number of devices divides. Most tests keep them, and so share their compiled programs.
@@ -99,3 +100,15 @@ def start(data, tmp_path):
     for process in started:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture(scope="session")
+def started():
+    """The engine of a job, ready for its first step."""
+
+    def start(job):
+        blueprint, _, engine = start_engine(resolve(job.config, job.data), job.data)
+        engine.start(blueprint.build(job.config.seed))
+        return engine
+
+    return start

@@ -11,9 +11,9 @@ from jslide.data.synthetic import make_synthetic
 from jslide.errors import ConfigError
 from jslide.lsh.full import FullSampler
 from jslide.ops.backend import supports_pallas
+from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.loop import Job, train
-from jslide.training.plan import make_plan
+from jslide.training.job import Job, train
 
 
 def shaped(rows, features, labels, per_row=3):
@@ -34,9 +34,10 @@ def test_any_shape_gets_a_plan_and_resolving_again_changes_nothing(shape):
     data = shaped(*shape)
     config = resolve(Config(), data)
     assert resolve(config, data) == config
-    plan = make_plan(config, data)
-    assert isinstance(plan.sampler, FullSampler) == (shape[2] <= config.active_labels)
-    assert config.epochs * -(-shape[0] // plan.batch_size) >= 200
+    assert isinstance(Blueprint.of(config, data).head["sampler"], FullSampler) == (
+        shape[2] <= config.active_labels
+    )
+    assert config.epochs * -(-shape[0] // min(config.batch_size, shape[0])) >= 200
 
 
 def test_given_settings_are_kept_even_if_zero():
@@ -83,7 +84,7 @@ def test_rebuilds_grow_rarer_with_the_labels():
 def test_an_active_set_too_small_for_the_true_labels_is_refused():
     data = shaped(5000, 100, 50_000)
     with pytest.raises(ConfigError, match="active_labels is 100, but a batch's true labels alone"):
-        make_plan(resolve(Config(active_labels=100), data), data)
+        Blueprint.of(resolve(Config(active_labels=100), data), data)
 
 
 @pytest.mark.parametrize("head", ["cosine", "dot"])

@@ -11,9 +11,9 @@ from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
 from jslide.io.matrices import with_width
 from jslide.training import memory
+from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.engine import Engine
-from jslide.training.loop import train
+from jslide.training.job import train
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 simulated devices")
 
@@ -41,13 +41,6 @@ def assert_same_as_one_device(make_job, weights_of):
     return check
 
 
-def started(job):
-    engine = Engine(resolve(job.config, job.data), job.data)
-    engine.start()
-    engine.build_tables()
-    return engine
-
-
 def widened(data, times):
     return Dataset(*(with_width(m, m.shape[1] * times) for m in (data.features, data.labels)))
 
@@ -64,8 +57,11 @@ def test_nor_with_fewer_rows_features_and_labels_than_devices(assert_same_as_one
     assert_same_as_one_device([8], data=make_synthetic(5, 7, 3), **EXACT | {"dropout": 0.0, "epochs": 5})
 
 
-def test_initial_weights_do_not_depend_on_the_devices(make_job):
-    one, three = (started(make_job(devices=devices)).state.weights for devices in (1, 3))
+def test_initial_weights_do_not_depend_on_the_devices(make_job, data):
+    blueprints = (Blueprint.of(resolve(make_job(devices=devices).config, data), data) for devices in (1, 3))
+    one, three = (
+        encoder.arrays | head.arrays for encoder, head in (b.build(0).to_parts() for b in blueprints)
+    )
     for name, weight in one.items():
         np.testing.assert_array_equal(np.asarray(three[name])[: len(weight)], weight)
         assert not np.asarray(three[name])[len(weight) :].any()
@@ -88,20 +84,22 @@ def test_too_many_devices_are_refused(make_job):
         train(make_job(devices=9))
 
 
-def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(make_job, data):
-    one, large = (started(make_job(widened(data, 1000), devices=devices)) for devices in (1, 3))
+def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(make_job, data, started):
+    jobs = [make_job(widened(data, 1000), devices=devices) for devices in (1, 3)]
+    one, large = map(started, jobs)
 
     def state_bytes(engine):
-        leaves = jax.tree.leaves((engine.state, engine.tables))
-        return sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
+        return sum(leaf.addressable_shards[0].data.nbytes for leaf in engine.leaves + engine.tables)
 
     assert 0.3 < state_bytes(large) / state_bytes(one) < 0.37
-    for engine in (one, large):
-        assert state_bytes(engine) < memory.needed_bytes(engine.plan) < 1.5 * state_bytes(engine)
+    for job, engine in zip(jobs, (one, large), strict=True):
+        config = resolve(job.config, job.data)
+        needed = memory.needed_bytes(Blueprint.of(config, job.data), job.data, config)
+        assert state_bytes(engine) < needed < 1.5 * state_bytes(engine)
 
     def collectives(program):
-        return sorted(COLLECTIVE.findall(program.as_text()))
+        return sorted(COLLECTIVE.findall(program.result().as_text()))
 
     small = started(make_job(devices=3))
-    assert collectives(large.programs.step) == collectives(small.programs.step) != []
-    assert collectives(large.programs.build) == []
+    assert collectives(large.step) == collectives(small.step) != []
+    assert collectives(large.rebuilds[False]) == []

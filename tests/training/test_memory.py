@@ -11,10 +11,11 @@ from jslide.config.files import parse_assignments
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 from jslide.io.matrices import with_width
+from jslide.ops.shards import ONE_SHARD
 from jslide.training import memory
+from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.loop import train
-from jslide.training.plan import make_plan
+from jslide.training.job import train
 
 
 @pytest.fixture
@@ -24,17 +25,19 @@ def free(monkeypatch):
 
 def check(job):
     config = resolve(job.config, job.data)
-    return memory.check(make_plan(config, job.data), job.data, config)
+    return memory.check(Blueprint.of(config, job.data), job.data, config)
 
 
-def test_room_for_the_vote_leaves_out_what_other_programs_hold(make_job, monkeypatch):
-    job, stats = make_job(), {"bytes_limit": 80 << 30, "bytes_in_use": 0}
-    plan = make_plan(resolve(job.config, job.data), job.data)
-    card = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+def needed(job):
+    config = resolve(job.config, job.data)
+    return memory.needed_bytes(Blueprint.of(config, job.data), job.data, config)
+
+
+def test_free_memory_leaves_out_what_other_programs_hold(monkeypatch):
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 80 << 30, "bytes_in_use": 0})
     monkeypatch.setattr(memory.jax, "local_devices", lambda: [card])
-    for left, is_roomy in ((2 << 30, False), (70 << 30, True)):
-        monkeypatch.setattr(memory, "_card_free_bytes", lambda left=left: left)
-        assert memory.is_roomy(plan) == is_roomy
+    monkeypatch.setattr(memory, "_card_free_bytes", lambda: 2 << 30)
+    assert memory.free_bytes(ONE_SHARD, 9 << 30) == 2 << 30
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,7 @@ def test_the_settings_that_are_suggested_fit(make_job, data, free, gigabytes, se
 def test_data_stays_on_the_host_when_the_device_is_short(make_job, free):
     job = make_job()
     assert check(job)
-    free(memory.needed_bytes(make_plan(resolve(job.config, job.data), job.data)) + 10_000)
+    free(needed(job) + 10_000)
     assert not check(job)
     with pytest.raises(ConfigError, match=r"--set data_on_device=false$"):
         check(make_job(data_on_device=True))
@@ -91,7 +94,7 @@ def test_data_stays_on_the_host_when_the_device_is_short(make_job, free):
 
 def test_the_best_weights_need_room_on_the_host_or_the_device(make_job, monkeypatch, free):
     job = make_job()
-    free(2 * memory.needed_bytes(make_plan(resolve(job.config, job.data), job.data)))
+    free(2 * needed(job))
     monkeypatch.setattr(memory, "_shares_host_memory", lambda: False)
     monkeypatch.setattr(memory, "host_free_bytes", lambda: 1000)
     check(make_job())

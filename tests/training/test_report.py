@@ -11,13 +11,12 @@ from jslide.training.progress import Progress
 def run(monkeypatch, caplog, tmp_path):
     """Reports epochs that each take `seconds` of a made-up clock, and gives the messages."""
     caplog.set_level("INFO", "jslide")
-    monkeypatch.setattr(report, "_describe", lambda *_: "")
     monkeypatch.setattr(report.jax, "default_backend", lambda: "cpu")
 
     def run(epochs, seconds):
         progress, reporter = Progress(epochs, epochs), report.Report(tmp_path)
         monkeypatch.setattr(report, "time", SimpleNamespace(monotonic=lambda: progress.epoch * seconds))
-        with reporter.training(Config(), None, progress):
+        with reporter.training(Config(), progress):
             for epoch in range(1, epochs + 1):
                 progress.epoch, progress.rows = epoch, 100 * epoch
                 progress.history.append({"loss": 1.0})

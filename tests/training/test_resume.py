@@ -16,7 +16,7 @@ from jslide.errors import ConfigError, DivergedError, ModelError
 from jslide.training import checkpoints, resuming
 from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_numbers
-from jslide.training.loop import Job, train
+from jslide.training.job import Job, train
 from jslide.training.run import rescore, run
 
 SAVED = Path(__file__).with_name("saved")
@@ -52,7 +52,7 @@ def out(stopped, tmp_path):
     "settings",
     [
         {"valid_rows": 40, "epochs": 2},
-        {"valid": "reversed", "epochs": 4, "patience": 0},
+        {"valid": "reversed", "epochs": 4, "patience": 0, "learning_rate": 0.01},
         pytest.param({"valid": "reversed", "devices": 3, "b1": 0.9, "loss": "softmax"}, marks=many_devices),
         {"sampler": "per_row", "min_active_labels": 9, "active_labels": 12, "weights_dtype": "bfloat16"}
         | {"data_on_device": False, "epochs": 2},
@@ -134,8 +134,9 @@ def test_later_defaults_and_keys_do_not_strand_a_checkpoint(out, monkeypatch):
         resuming.resumed_config(Later(seed=3, novelty=5), out)
 
 
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    out = Path(shutil.copytree(SAVED / "format-1", tmp_path / "out"))
+@pytest.mark.parametrize("version", range(1, resuming.FORMAT + 1))
+def test_a_checkpoint_of_each_format_resumes(version, tmp_path):
+    out = Path(shutil.copytree(SAVED / f"format-{version}", tmp_path / "out"))
     data, valid = read_xmc(out / "train.txt"), read_xmc(out / "valid.txt")
     given, expected = json.loads((out / "run.json").read_text())
     before = resuming.read_facts(out)["progress"]["history"]
@@ -175,8 +176,8 @@ def test_damage_is_reported(make_job, out):
 
 
 def test_a_newer_format_is_refused(make_job, out):
-    (resuming.latest(out) / "facts.json").write_text('{"format": 2}')
-    with pytest.raises(ModelError, match=r"format 2.*Upgrade"):
+    (resuming.latest(out) / "facts.json").write_text('{"format": 3}')
+    with pytest.raises(ModelError, match=r"format 3.*Upgrade"):
         train(make_job(out=out, resume=True))
 
 
@@ -200,12 +201,13 @@ def test_a_full_disk_costs_neither_the_run_nor_the_last_checkpoint(make_job, out
 def test_what_is_not_finite_is_never_saved(make_job, out, monkeypatch, saving, row):
     def spoiling(self, *arguments, run_epoch=Engine.run_epoch):
         for rows in run_epoch(self, *arguments):
+            state, totals, sampler = self.get()
             if row == "in use":
-                self.state = self.state._replace(loss=self.state.loss * np.float32("nan"))
+                totals = totals._replace(loss=totals.loss * np.float32("nan"))
             else:
-                weights = self.state.weights
-                spoilt = weights["label_table"].at[-1, 0].set(np.inf)
-                self.state = self.state._replace(weights=weights | {"label_table": spoilt})
+                table = state.network["head"]["table"]["weights"]
+                table.set_value(table[...].at[-1, 0].set(np.inf))
+            self.set(state, totals, sampler)
             yield rows
 
     monkeypatch.setattr(Engine, "run_epoch", spoiling)

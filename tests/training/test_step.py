@@ -2,23 +2,19 @@ import chex
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy import sparse
 
 from jslide.data.dataset import Dataset
 from jslide.ops.backend import supports_pallas, use_backend
-from jslide.training import feed, programs, step
+from jslide.ops.shards import ONE_SHARD
+from jslide.training import feed
+from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.engine import Engine
-from jslide.training.plan import make_plan
+from jslide.training.feed import Examples
+from jslide.training.step import Trainer
 
 RATES = (0.03, 0.01)
-
-
-def started(job):
-    engine = Engine(resolve(job.config, job.data), job.data)
-    engine.start()
-    engine.build_tables()
-    return engine
 
 
 def run(engine, rows, epochs=1):
@@ -29,25 +25,28 @@ def run(engine, rows, epochs=1):
 
 
 def weights_now(engine):
-    return {name: np.array(weight) for name, weight in engine.state.weights.items()}
+    return {
+        name: np.array(weight) for part in engine.network.to_parts() for name, weight in part.arrays.items()
+    }
 
 
-def test_the_step_traces_once_through_short_batches_rebuilds_and_epochs(make_job, data, monkeypatch):
-    chex.clear_trace_counter()
-    programs.jitted.cache_clear()
-    monkeypatch.setattr(programs, "train_step", chex.assert_max_traces(step.train_step, n=1))
+def test_the_step_is_compiled_once_for_short_batches_rebuilds_and_epochs(
+    make_job, data, started, monkeypatch
+):
     engine = started(make_job())
-    programs.jitted.cache_clear()
-    first_tables = np.array(engine.tables.slots)
+    engine.step.result()
+    monkeypatch.setattr(Trainer, "step", pytest.fail)
+    first_tables = np.array(engine.network.head._tables.get_value().slots)
     sizes = run(engine, np.arange(data.labels.shape[0]), epochs=2)
     assert sum(sizes) == 2 * data.labels.shape[0] and len(set(sizes)) > 1
-    assert int(engine.state.step) == len(sizes)
-    assert not np.array_equal(engine.tables.slots, first_tables)
+    assert engine.steps == len(sizes)
+    assert not np.array_equal(engine.network.head._tables.get_value().slots, first_tables)
+    started(make_job(seed=1, epochs=9, learning_rate=0.5)).step.result()  # nor again, for such a run
 
 
-def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(make_job, data):
+def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(make_job, data, started):
     engine = started(make_job())
-    before, old = weights_now(engine), engine.state
+    before, old = weights_now(engine), engine.network
     run(engine, np.arange(2))
     changed = {
         name: np.flatnonzero((w != before[name]).any(axis=-1)) for name, w in weights_now(engine).items()
@@ -55,10 +54,10 @@ def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(ma
     np.testing.assert_array_equal(changed["input_table"], np.unique(data.features[:2].indices))
     assert set(data.labels[:2].indices) < set(changed["label_table"])
     assert len(changed["label_table"]) <= 160 < data.labels.shape[1]
-    assert old.weights["label_table"].is_deleted()
+    assert old.head.table.weights.get_value().is_deleted()
 
 
-def test_streamed_data_trains_as_resident_data_does(make_job, data, monkeypatch):
+def test_streamed_data_trains_as_resident_data_does(make_job, data, started, monkeypatch):
     monkeypatch.setattr(feed, "_SEGMENT_ENTRIES", 2000)  # several segments an epoch
     resident, streamed = (started(make_job(data_on_device=choice)) for choice in (True, False))
     for engine in (resident, streamed):
@@ -67,7 +66,7 @@ def test_streamed_data_trains_as_resident_data_does(make_job, data, monkeypatch)
 
 
 @pytest.mark.parametrize("guess", [(0, 0), (1, 0), (0, 2)])
-def test_an_epoch_trains_alike_whatever_was_prepared(make_job, data, guess):
+def test_an_epoch_trains_alike_whatever_was_prepared(make_job, data, started, guess):
     rows = np.arange(data.labels.shape[0])
     plain, prepared, other_rows = (started(make_job()) for _ in range(3))
     prepared.prepare_epoch(rows, *guess)
@@ -77,7 +76,7 @@ def test_an_epoch_trains_alike_whatever_was_prepared(make_job, data, guess):
     chex.assert_trees_all_close(*map(weights_now, (plain, prepared, other_rows)), atol=1e-4)
 
 
-def test_every_feature_of_a_very_long_row_is_trained(make_job, data):
+def test_every_feature_of_a_very_long_row_is_trained(make_job, data, started):
     long_row = np.zeros((data.labels.shape[0], 3000), np.float32)
     long_row[7] = 1
     engine = started(make_job(Dataset(sparse.hstack([data.features, long_row], "csr"), data.labels)))
@@ -86,18 +85,18 @@ def test_every_feature_of_a_very_long_row_is_trained(make_job, data):
     assert (weights_now(engine)["input_table"] != before)[-3000:].any(axis=1).all()
 
 
-def test_the_kernels_train_as_xla_does(make_job):
+def test_the_kernels_train_as_xla_does(make_job, started):
     job = make_job(tables=0, eps=1e-2)  # the kernel fills a bucket in another order
     with use_backend("xla"):
         expected = started(job)
     with use_backend("pallas" if supports_pallas() else "interpret"):
         found = started(job)
-    assert found.plan.backend != expected.plan.backend
+    assert found.backend != expected.backend
     for engine in (expected, found):
         run(engine, np.arange(50))
     for name, weight in weights_now(expected).items():  # on a card, both round their products to bfloat16
         assert np.linalg.norm(weights_now(found)[name] - weight) < 0.01 * np.linalg.norm(weight)
-    np.testing.assert_allclose(found.state.loss, expected.state.loss, rtol=1e-2)
+    np.testing.assert_allclose(found.get()[1].loss, expected.get()[1].loss, rtol=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -117,13 +116,20 @@ def test_the_kernels_train_as_xla_does(make_job):
 )
 def test_the_whole_step_and_the_rebuild_lower_for_cuda(make_job, lower_for_cuda, settings):
     job = make_job(**settings)
-    plan = make_plan(resolve(job.config, job.data), job.data)
-    feeder = feed.Feeder(plan, job.data.features, job.data.labels, 0, True)
+    blueprint, examples = (
+        Blueprint.of(resolve(job.config, job.data), job.data),
+        Examples(job.data.features, job.data.labels),
+    )
+    network, layout = blueprint.shapes(), feed.BatchLayout.of(examples, 23)
+    feeder, trainer = (
+        feed.Feeder(layout, examples, ONE_SHARD, 0, True),
+        Trainer(nnx.graphdef(network), blueprint.optimizer(), layout),
+    )
     epoch = feeder.shuffle(np.arange(5), 0)
     fed = feeder.timed(feeder.feed(epoch, range(1)), epoch, 0, RATES)
-    state = jax.eval_shape(programs.jitted(plan).start, fed.seed, np.zeros(2, np.float32))
+    state, totals, sampler = jax.eval_shape(trainer.start, network)
 
-    def both(state, fed):
-        return step.train_step(plan, state, step.build_tables(plan, state, fed.seed), fed)
+    def both(state, totals, sampler, fed):
+        return trainer.step(state, totals, trainer.rebuild(state, sampler, False), fed)
 
-    assert lower_for_cuda(both, state, fed) >= 8
+    assert lower_for_cuda(both, state, totals, sampler, fed) >= 8

@@ -5,10 +5,9 @@ import pytest
 from scipy import sparse
 
 from jslide.data.dataset import Dataset
-from jslide.inference.metrics import evaluate
 from jslide.inference.neighbours import kept_rows
 from jslide.training import validation
-from jslide.training.loop import train
+from jslide.training.job import train
 from jslide.training.report import Report
 
 
@@ -19,11 +18,11 @@ def scripted(monkeypatch):
     def script(*scores):
         tables, left = [], iter([0, *scores])  # the first call only compiles
 
-        def scoring(model, data):
-            tables.append(np.array(model.weights["label_table"]))
-            return evaluate(model, data) | {validation.METRIC: next(left, 0)}
+        def scoring(network, data, score=validation.score):
+            tables.append(np.array(network.head.table.weights[...]))
+            return score(network, data) | {validation.METRIC: next(left, 0)}
 
-        monkeypatch.setattr("jslide.training.loop.evaluate", scoring)
+        monkeypatch.setattr(validation, "score", scoring)
         return tables
 
     return script
@@ -117,18 +116,18 @@ def test_the_test_set_never_picks_weights(make_job, other_data, weights_of):
 def test_only_the_final_model_has_neighbours(make_job, data):
     (_, plain), (model, progress) = (train(make_job(valid_rows=40, neighbours=count)) for count in (0, 3))
     assert progress.scores == plain.scores
-    assert (kept_rows(model.extras, model.schema).features != data.features).nnz == 0
+    assert (kept_rows(model._saved).features != data.features).nnz == 0
 
 
 def test_the_records_keep_the_kinds_of_time_apart(make_job, other_data, tmp_path, monkeypatch):
     clock = [0.0]
 
-    def slow(*arguments):
+    def slow(*arguments, score=validation.score):
         clock[0] += 100
-        return evaluate(*arguments)
+        return score(*arguments)
 
     monkeypatch.setattr("jslide.training.loop.time.perf_counter", lambda: clock[0])
-    monkeypatch.setattr("jslide.training.loop.evaluate", slow)
+    monkeypatch.setattr(validation, "score", slow)
     train(make_job(valid=other_data, out=tmp_path), Report(tmp_path))
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     seconds = [[line[f"{part}_seconds"] for part in ("compile", "train", "eval")] for line in lines]

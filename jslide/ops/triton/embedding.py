@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jslide.ops.embedding import add_terms
 from jslide.ops.sparse import PAD, SparseRows
 from jslide.ops.triton.launch import launch, load, power_of_two, span, store, tile_span
 
@@ -38,7 +39,13 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
     )
 
 
-def first_terms(rows: SparseRows, is_first: jax.Array, gradient: jax.Array) -> jax.Array:
+def sum_by_id(rows: SparseRows, first: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Nothing is zeroed, and only repeats need atomics. XLA's are faster, since Pallas's fence."""
+    is_first = first == jnp.arange(len(first), dtype=jnp.int32)
+    return add_terms(_first_terms(rows, is_first, gradient), rows, jnp.where(is_first, PAD, first), gradient)
+
+
+def _first_terms(rows: SparseRows, is_first: jax.Array, gradient: jax.Array) -> jax.Array:
     """[capacity, width]: the gradient's term for each id's first entry. The other rows are never written."""
     capacity, width = is_first.shape[0], gradient.shape[1]
     columns = power_of_two(width, most=128)

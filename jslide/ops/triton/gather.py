@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jslide.ops.gather import inverse_lengths
 from jslide.ops.sparse import PAD
 from jslide.ops.triton.launch import launch, load, power_of_two, span, store, tile_span
 
@@ -25,16 +25,14 @@ def whole_width(ref: Any) -> jax.Array:
     return span(0, power_of_two(ref.shape[1]))[None, :]
 
 
-def gather_rows(
-    table: jax.Array, ids: jax.Array, dtype: jnp.dtype, factor_of: Callable[[jax.Array], jax.Array] | None
-) -> jax.Array:
+def gather_rows(table: jax.Array, ids: jax.Array, dtype: jnp.dtype, unit: bool) -> jax.Array:
     count, width = ids.shape[0], table.shape[1]
     tile, warps = row_tile(width)
 
     def kernel(table: Any, ids: Any, out: Any) -> None:
         places = tile_span(0, tile)[:, None]
         rows = load(table, load(ids, places, other=PAD), whole_width(table)).astype(jnp.float32)
-        store(out, places, whole_width(out), value=rows * factor_of(rows) if factor_of else rows)
+        store(out, places, whole_width(out), value=rows * inverse_lengths(rows) if unit else rows)
 
     out = jax.ShapeDtypeStruct((count, width), dtype)
     return launch(kernel, "gather_rows", (pl.cdiv(count, tile),), out, warps=warps)(table, ids)

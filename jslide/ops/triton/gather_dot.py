@@ -48,7 +48,13 @@ def dots(hidden: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
     return launch(kernel, "gather_dot", grid, out, warps=_WARPS)(hidden, table, ids)
 
 
-def hidden_grad(grad: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
+def grads(
+    grad: jax.Array, hidden: jax.Array, table: jax.Array, ids: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    return _hidden_grad(grad, table, ids), _table_grad(grad, hidden, ids, len(table))
+
+
+def _hidden_grad(grad: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
     """`grad` must be 0 beside `PAD`."""
     tile_width, column_tiles = _column_tiles(table.shape[1])
     part_slots = _READ_SLOTS * _SUM_TILES
@@ -76,7 +82,7 @@ def hidden_grad(grad: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
     return call(grad, table, ids).reshape(parts, ids.shape[0], -1).sum(axis=0)
 
 
-def table_grad(grad: jax.Array, hidden: jax.Array, ids: jax.Array, labels: int) -> jax.Array:
+def _table_grad(grad: jax.Array, hidden: jax.Array, ids: jax.Array, labels: int) -> jax.Array:
     tile_width, column_tiles = _column_tiles(hidden.shape[1])
 
     def kernel(

@@ -79,9 +79,7 @@ def store(ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array | No
 
 def atomic_add(ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array | None = None) -> jax.Array:
     """Masked like `store`. Returns what was there before."""
-    if (
-        ref.dtype != jnp.float32
-    ):  # Pallas adds a tile of integers as if their bits were floats, and says nothing
+    if ref.dtype != jnp.float32:  # Pallas silently adds a tile of integers as if their bits were floats
         raise TypeError(f"atomics need float32; got {ref.dtype}")
     mask = _inside(ref, indices, where)
     value = jnp.broadcast_to(value, mask.shape).astype(ref.dtype)

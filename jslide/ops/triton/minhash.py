@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
+from jslide.ops.hash_chunks import hash_in_chunks
 from jslide.ops.noise import mix
 from jslide.ops.triton.code_tiles import CodeTiles
 from jslide.ops.triton.launch import launch, load, power_of_two, span, store, tile_span
@@ -17,7 +18,13 @@ _VALUES = 2048  # a program holds whole rows: 16 values a thread, and 32 at the 
 _TILE = 256
 
 
-def codes(vectors: jax.Array, seeds: jax.Array, top: int, base: int) -> jax.Array:
+def codes(
+    vectors: jax.Array, seeds: jax.Array, *, top: int, base: int, centre: jax.Array | None = None
+) -> jax.Array:
+    return hash_in_chunks(lambda rows: _codes(rows, seeds, top, base), vectors, centre, seeds.shape[1])
+
+
+def _codes(vectors: jax.Array, seeds: jax.Array, top: int, base: int) -> jax.Array:
     digits, tables = seeds.shape
     tiles = CodeTiles(vectors.shape[0], tables, _TILE)
 

@@ -16,9 +16,11 @@ _PROGRAMS = 256  # about two for each multiprocessor of a large card
 _LEAST_STEPS = 8  # of a program, to repay writing its tile
 
 
-def product(a: jax.Array, b: jax.Array, dtype: Any, *, transpose_a: bool = False) -> jax.Array:
+def product(a: jax.Array, b: jax.Array, dtype: Any = jnp.float32, *, transpose_a: bool = False) -> jax.Array:
     """a @ b, or a.T @ b, added up in float32. A long sum with a small result is split among programs."""
     rows, (length, columns) = a.shape[transpose_a], b.shape
+    if not (a.size and b.size):
+        return jnp.zeros((rows, columns), dtype)
     row_tile, column_tile = power_of_two(rows, 16, TILE), power_of_two(columns, 16, TILE)
     depth = power_of_two(length, 16, DEPTH * 2 // b.dtype.itemsize)
     column_tiles = pl.cdiv(columns, column_tile)
@@ -35,9 +37,7 @@ def product(a: jax.Array, b: jax.Array, dtype: Any, *, transpose_a: bool = False
         def add(step: jax.Array, total: jax.Array) -> jax.Array:
             along = span((part * steps + step) * depth, depth)
             left = (
-                load(a, along[:, None], down[None, :]).T
-                if transpose_a
-                else load(a, down[:, None], along[None, :])
+                load(a, along[:, None], down[None]).T if transpose_a else load(a, down[:, None], along[None])
             )
             return total + dot(left, load(b, along[:, None], across))
 

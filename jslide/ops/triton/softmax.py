@@ -16,6 +16,13 @@ from jslide.ops.triton.product import DEPTH, STAGES, TILE, WARPS
 _POSITIVES = 256  # of a row at a time: one a thread
 
 
+def bounded_softmax(
+    hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows, bound: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    logits = positive_logits(hidden, labels, offsets, positives)
+    return logits, *sum_negatives(exponentials(hidden, labels, offsets, bound), positives)
+
+
 def exponentials(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, shift: float) -> jax.Array:
     """exp(hidden @ labels.T + offsets - shift)."""
     (count, width), slots = hidden.shape, labels.shape[0]

@@ -6,8 +6,7 @@ A row's k best labels lie in its k best groups, so only those groups are scored 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +23,7 @@ _SELECT_TILE = 1024  # 32 numbers a thread of one warp, which needs no barrier t
 _MOST_SELECTED = 128  # past this, a sort beats repeated argmax
 
 
-@dataclass(frozen=True)
-class Tiles:
+class Tiles(NamedTuple):
     """A program takes `group` tiles of `labels` labels. A group is the labels at one place in those tiles.
 
     So its maximum is an elementwise one, with no traffic between threads.
@@ -37,10 +35,6 @@ class Tiles:
     group: int
     warps: int
     stages: int
-
-    def __post_init__(self) -> None:
-        if any(size < 16 or size & (size - 1) for size in (self.rows, self.labels, self.depth)):
-            raise ValueError(f"the sides of a product's tile must be powers of two from 16 up: {self}")
 
 
 def choose_tiles(rows: int, table: jax.Array, k: int) -> Tiles:
@@ -55,11 +49,11 @@ def choose_tiles(rows: int, table: jax.Array, k: int) -> Tiles:
 
 
 def best_labels(
-    queries: jax.Array, vectors: LabelVectors, k: int, labels: int | jax.Array, tiles: Tiles | None = None
+    queries: jax.Array, vectors: LabelVectors, k: int, labels: int | jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     table = vectors.table if vectors.rounded is None else vectors.rounded
     rows = queries.shape[0]
-    tiles = tiles or choose_tiles(rows, table, k)
+    tiles = choose_tiles(rows, table, k)
 
     def search(queries: jax.Array) -> tuple[jax.Array, jax.Array]:
         maxima = group_maxima(queries, table, vectors.factors, vectors.bias, labels, tiles)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jslide.ops.sparse import PAD, RowGrad
+from jslide.ops.sparse import PAD
 from jslide.ops.triton.gather import row_tile, whole_width
 from jslide.ops.triton.launch import launch, load, store, tile_span
 
@@ -17,16 +17,17 @@ from jslide.ops.triton.launch import launch, load, store, tile_span
 def update_rows(
     rule: Callable[..., Sequence[jax.Array]],
     arrays: Sequence[jax.Array],
-    gradient: RowGrad,
+    ids: jax.Array,
+    gradient: jax.Array,
     scalars: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
-    count, width = gradient.values.shape
+    count, width = gradient.shape
     tile, warps = row_tile(width)
 
-    def kernel(_arrays: Any, gradient: Any, scalars: Any, *outs: Any) -> None:
+    def kernel(_arrays: Any, ids_ref: Any, gradient: Any, scalars: Any, *outs: Any) -> None:
         places = tile_span(0, tile)[:, None]
-        ids = load(gradient.ids, places, other=PAD)
-        values = load(gradient.values, places, whole_width(gradient.values), where=ids != PAD)
+        ids = load(ids_ref, places, other=PAD)
+        values = load(gradient, places, whole_width(gradient), where=ids != PAD)
         old = [load(out, ids, whole_width(out)) for out in outs]
         new = rule(ids, values.astype(jnp.float32), old, [scalar[0] for scalar in scalars])
         for out, rows in zip(outs, new, strict=True):
@@ -35,5 +36,5 @@ def update_rows(
     out = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     aliases = {index: index for index in range(len(arrays))}
     return launch(kernel, "update_rows", (pl.cdiv(count, tile),), out, warps=warps, aliases=aliases)(
-        list(arrays), gradient, [scalar[None] for scalar in scalars]
+        list(arrays), ids, gradient, [scalar[None] for scalar in scalars]
     )

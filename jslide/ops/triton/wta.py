@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jslide.ops.hash_chunks import hash_in_chunks
 from jslide.ops.triton.code_tiles import CodeTiles
 from jslide.ops.triton.launch import launch, store
 
@@ -18,6 +20,21 @@ _Search = tuple[jax.Array, jax.Array, jax.Array]  # largest value, its place, la
 
 
 def codes(
+    vectors: jax.Array,
+    units: jax.Array,
+    donors: jax.Array | None,
+    *,
+    digits: int,
+    base: int,
+    centre: jax.Array | None = None,
+) -> jax.Array:
+    hash_rows = functools.partial(_codes, units=units, donors=donors, digits=digits, base=base)
+    if centre is None and len(vectors) and units.size:
+        return hash_rows(vectors)
+    return hash_in_chunks(hash_rows, vectors, centre, units.shape[1] // digits)
+
+
+def _codes(
     vectors: jax.Array, units: jax.Array, donors: jax.Array | None, digits: int, base: int
 ) -> jax.Array:
     bin_size, tables = units.shape[0], units.shape[1] // digits

@@ -1,0 +1,1 @@
+"""Prediction in JAX, with the modules that were trained."""

@@ -1,0 +1,199 @@
+"""The back end that predicts in JAX. Its programs hold no weights, so models of one shape share them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from scipy.sparse import csr_matrix
+
+from jslide.errors import ConfigError
+from jslide.inference.device import memory
+from jslide.inference.device.batching import batches
+from jslide.inference.device.row_search import SCRATCH_BYTES, DeviceIndex
+from jslide.inference.device.shortlists import Shortlister, choose_shortlister
+from jslide.inference.ranking import Scores
+from jslide.inference.row_index import RowIndex
+from jslide.nn.label_index import LabelIndex
+from jslide.nn.network import Network
+from jslide.ops import processes
+from jslide.ops.backend import NO_TUNING, current_backend
+from jslide.ops.shards import make_mesh
+from jslide.ops.sparse import PAD
+from jslide.saved.folder import ProcessGroup
+from jslide.saved.parts import Part
+
+_CPU_BATCHES, _CARD_BATCHES = (1, 16, 64, 256), (16, 128, 1024)
+_MOST_RESULTS = 1 << 22  # rows times columns of one batch
+_IN_FLIGHT = 4  # batches queued on the device while the host prepares the next
+# Programs with collectives deadlock if two threads start them in different orders on different devices.
+_mesh_lock = threading.RLock()
+
+
+class DeviceBackend:
+    """All that a `Model` asks of JAX. The network's weights must not change while it is in use.
+
+    `inputs` are what the encoder takes, with CSR matrices for its sparse rows. `settings` are the run's.
+    """
+
+    def __init__(self, network: Network, settings: Mapping[str, Any]) -> None:
+        head, self._settings = network.head, settings
+        self._shards, self._lock = head.table.shards, threading.RLock()
+        self._turn = contextlib.nullcontext() if self._shards.mesh is None else _mesh_lock
+        self._tables: tuple[Shortlister, Any] | None = None
+        encoder = nnx.clone(network.encoder)
+        encoder.eval()
+        self._encoder = nnx.split(encoder)
+        with self._turn:
+            self.index = _with_rounded_copy(LabelIndex.of(head.table, head.bias, head.scale))
+
+    @classmethod
+    def from_parts(cls, parts: Sequence[Part], settings: Mapping[str, Any], devices: int) -> DeviceBackend:
+        """Weights that are on devices stay there. Others are spread over `devices` devices."""
+        arrays: list[Any] = [array for part in parts for array in part.arrays.values()]
+        spread = [
+            a.sharding.mesh for a in arrays if hasattr(a, "sharding") and len(a.sharding.device_set) > 1
+        ]
+        needed = sum(array.nbytes for array in arrays if not isinstance(array, jax.Array)) // devices
+        if (free := memory.free_bytes()) is not None and needed > free:
+            raise ConfigError(
+                f"the model needs {needed / 1e9:.1f} GB on each device, which has {free / 1e9:.1f} GB free. "
+                "Spread it over more devices, or set JAX_PLATFORMS=cpu to use it from the disk."
+            )
+        mesh = spread[0] if spread else make_mesh(devices) if devices > 1 else None
+        return cls(Network.from_parts(parts[0], parts[1], mesh), settings)
+
+    @property
+    def group(self) -> ProcessGroup:
+        return ProcessGroup() if self.index.vectors.table.is_fully_addressable else _JaxProcesses()
+
+    def encode(self, inputs: Any) -> np.ndarray:
+        return self._run(lambda hidden, _: hidden, inputs, self.index.vectors.table.shape[1])
+
+    def logits(self, inputs: Any) -> np.ndarray:
+        return self._run(lambda hidden, _: _all_logits(self.index, hidden), inputs, self.index.labels)
+
+    def score(
+        self,
+        inputs: Any,
+        k: int = 0,
+        wanted: np.ndarray | None = None,
+        *,
+        search: str = "exact",
+        total: bool = False,
+    ) -> Scores:
+        """At most `k` best labels, the logits of the ids `wanted` [rows, n], and if `total` logsumexp."""
+        shortlister, tables = self.hash_tables() if search == "tables" else (None, None)
+
+        def score(hidden: jax.Array, wanted: np.ndarray | None) -> Scores:
+            return _score(self.index, hidden, wanted, tables, shortlister, k, total)
+
+        return self._run(score, inputs, k + (0 if wanted is None else wanted.shape[1]), wanted)
+
+    def row_search(self, index: RowIndex, rows: csr_matrix, *sizes: int) -> DeviceIndex | None:
+        """Something quicker than `row_index.nearest_rows` for many queries, if there is room for it."""
+        needed = 8 * (len(index.places) + rows.nnz) + SCRATCH_BYTES
+        return (
+            memory.if_room(2 * needed, lambda: DeviceIndex(index, rows, *sizes))
+            if len(index.places)
+            else None
+        )
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return processes.to_host(array)
+
+    def hash_tables(self) -> tuple[Shortlister, Any]:
+        with self._turn, self._lock:
+            if self._tables is None:
+                shortlister = choose_shortlister(self._settings, self.index.labels)
+                self._tables = shortlister, _build_tables(self.index, shortlister)
+            return self._tables
+
+    def _run(self, then: Callable[[jax.Array, Any], Any], inputs: Any, columns: int, more: Any = None) -> Any:
+        """`then(hidden vectors, their rows of more)`, which gives about `columns` columns, for all rows."""
+        sizes = _CPU_BATCHES if jax.default_backend() == "cpu" else _CARD_BATCHES
+        pending: deque[tuple[int, Any]] = deque()
+        done = []
+
+        def collect(keep: int) -> None:
+            while len(pending) > keep:
+                rows, results = pending.popleft()
+                done.append(jax.tree.map(lambda result, rows=rows: np.asarray(result)[:rows], results))
+
+        with self._turn:
+            for batch in batches((inputs, more), [n for n in sizes if n * columns <= _MOST_RESULTS] or [1]):
+                results = then(_encode(*self._encoder, batch.inputs[0]), batch.inputs[1])
+                pending.append((batch.stop - batch.start, jax.copy_to_host_async(results)))
+                collect(_IN_FLIGHT if self._shards.can_queue else 0)
+            collect(0)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *done)
+
+
+class _JaxProcesses(ProcessGroup):
+    def __init__(self) -> None:
+        self.leads = jax.process_index() == 0
+
+    def exchange(self, value: Any) -> list[Any]:
+        with _mesh_lock:
+            return processes.exchange(value)
+
+
+def _with_rounded_copy(index: LabelIndex) -> LabelIndex:
+    """The kernel reads a bfloat16 table faster."""
+    table = index.vectors.table
+    if current_backend() == "xla" or table.dtype == jnp.bfloat16:
+        return index
+    rounded = memory.if_room(8 * table.size // index.shards.count, lambda: table.astype(jnp.bfloat16))
+    return dataclasses.replace(index, vectors=index.vectors._replace(rounded=rounded))
+
+
+def _program(*static: int) -> Callable[[Callable[..., Any]], Any]:
+    return functools.partial(jax.jit, static_argnums=static, compiler_options=NO_TUNING)
+
+
+@_program(0)
+def _encode(graph: Any, state: Any, inputs: Any) -> jax.Array:
+    with jax.default_matmul_precision("highest"):  # so that a card and a CPU agree
+        return nnx.merge(graph, state)(inputs).astype(jnp.float32)
+
+
+_all_logits = _program()(LabelIndex.logits)
+
+
+@_program(4, 5, 6)
+def _score(
+    index: LabelIndex,
+    hidden: jax.Array,
+    wanted: Any,
+    tables: Any,
+    shortlister: Shortlister | None,
+    k: int,
+    total: bool,
+) -> Scores:
+    ids = logits = None
+    if k:
+        ids, logits = (
+            index.top_k(hidden, k) if shortlister is None else index.top_k(hidden, k, shortlister, tables)
+        )
+        ids = jnp.where(ids == PAD, -1, ids)
+    wanted = None if wanted is None else index.logits(hidden, jnp.where(wanted < 0, PAD, wanted))
+    finite = jnp.isfinite(jnp.square(hidden).sum(axis=1))
+    return Scores(finite, ids, logits, wanted, index.log_partition(hidden) if total else None)
+
+
+@_program(1)
+def _build_tables(index: LabelIndex, shortlister: Shortlister) -> Any:
+    shards = index.shards
+    build = shards.map(
+        lambda own: shards.stack(shortlister.build(own, index.real_rows())), shards.split, shards.split
+    )
+    return build(index.vectors)

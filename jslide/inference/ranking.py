@@ -1,0 +1,79 @@
+"""Joins the network's logits and the vote's bonuses into scores."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+from scipy.sparse import csr_matrix
+
+
+class Scores(NamedTuple):
+    """What a back end's `score` gives, with a row for each input row; None where it was not asked for."""
+
+    finite: Any  # whether the row's hidden vector is
+    ids: Any  # the best labels, best first, and then -1
+    logits: Any  # theirs, and -inf for -1
+    wanted_logits: Any
+    log_partition: Any  # the logsumexp of all logits
+
+
+class Votes(NamedTuple):
+    ids: np.ndarray  # [rows, n] int32, distinct apart from -1
+    bonuses: np.ndarray  # [rows, n] float32, never negative: what each adds to its logit
+
+    @classmethod
+    def none(cls, rows: int) -> Votes:
+        return cls(np.zeros((rows, 0), np.int32), np.zeros((rows, 0), np.float32))
+
+    @classmethod
+    def of(cls, matrix: csr_matrix, width: int) -> Votes:
+        filled = np.arange(width) < np.diff(matrix.indptr)[:, None]
+        ids, bonuses = np.full(filled.shape, -1, np.int32), np.zeros(filled.shape, np.float32)
+        ids[filled], bonuses[filled] = matrix.indices, matrix.data
+        return cls(ids, bonuses)
+
+    def at(self, ids: np.ndarray) -> np.ndarray:
+        """The bonuses of `ids` [rows, any number]."""
+        found = np.zeros(ids.shape, np.float32)
+        for own, bonus in zip(self.ids.T, self.bonuses.T, strict=True):
+            np.copyto(found, bonus[:, None], where=ids == own[:, None])
+        return found
+
+
+def padded_size(wanted: Any) -> Any:
+    """8, or 16 times a power of four, so that calls share a few compiled programs."""
+    return np.where(wanted <= 8, 8, 4 ** np.ceil(np.log2(np.maximum(wanted, 16)) / 2).astype(np.int64))
+
+
+def best(found: Scores, votes: Votes, exclude: csr_matrix | None, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and scores of the best `k` among the labels that were found or voted for."""
+    ids = np.hstack([found.ids, votes.ids])
+    scores = np.hstack(
+        [np.where(votes.at(found.ids) > 0, -np.inf, found.logits), found.wanted_logits + votes.bonuses]
+    )
+    if exclude is not None:
+        rows = np.arange(len(ids)) << 32
+        scores[
+            np.isin(rows[:, None] + ids, np.repeat(rows, np.diff(exclude.indptr)) + exclude.indices)
+        ] = -np.inf
+    order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    ids, scores = (np.take_along_axis(array, order, axis=1) for array in (ids, scores))
+    return np.where(scores == -np.inf, -1, ids), scores
+
+
+def log_softmax(backend: Any, inputs: Any, votes: Votes, ids: np.ndarray | None) -> np.ndarray:
+    """Of the scores of all labels: at `ids`, with -inf for -1, or everywhere."""
+    if ids is None:
+        scores = backend.logits(inputs)
+        np.add.at(scores, (np.arange(len(scores))[:, None], votes.ids), votes.bonuses)
+        return special.log_softmax(scores, axis=1)
+    count, voted = ids.shape[1], votes.ids.shape[1]
+    padding = np.full((len(ids), padded_size(count) - count), -1, np.int32)
+    found = backend.score(inputs, wanted=np.hstack([votes.ids, ids, padding]), total=True)
+    with np.errstate(divide="ignore"):
+        gains = found.wanted_logits[:, :voted] + np.log(np.expm1(votes.bonuses))
+    total = special.logsumexp(np.hstack([found.log_partition[:, None], gains]), axis=1, keepdims=True)
+    # The logits and their total are rounded apart.
+    return np.minimum(found.wanted_logits[:, voted : voted + count] + votes.at(ids) - total, 0)

@@ -1,0 +1,81 @@
+"""A head's labels, made ready to be searched."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jslide.nn.row_table import RowTable
+from jslide.ops.label_vectors import LabelVectors, all_logits, cosine_factors, log_partition, logits_at
+from jslide.ops.shards import WHOLE, Shards
+from jslide.ops.top_k import best_labels, best_of
+
+# search(queries, vectors, k, real rows, *more) gives the ids and logits of one shard's best labels.
+Search = Callable[..., tuple[jax.Array, jax.Array]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LabelIndex:
+    """Each method runs on every shard, and merges the results. Hidden vectors are [rows, width]."""
+
+    vectors: LabelVectors
+    labels: int = dataclasses.field(metadata={"static": True})
+    shards: Shards = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, table: RowTable, bias: RowTable | None, scale: float | None) -> LabelIndex:
+        weights = table.weights.get_value()
+        factors = None if scale is None else _factors(weights, scale, table.shards)
+        vectors = LabelVectors(weights, factors, None if bias is None else bias.weights.get_value().ravel())
+        return cls(vectors, table.rows, table.shards)
+
+    @functools.partial(jax.jit, static_argnums=(2, 3))
+    def top_k(self, hidden: jax.Array, k: int, search: Search = best_labels, *more: Any) -> Any:
+        """Ids and logits, best first, with `PAD` and -inf where too few were found. `more` are split."""
+
+        def best(vectors: LabelVectors, queries: jax.Array, *more: Any) -> Any:
+            ids, logits = search(queries, vectors, k, self.real_rows(), *self.shards.unstack(more))
+            found = self.shards.join((self.shards.global_ids(ids, len(vectors.table)), logits), axis=1)
+            return found if self.shards.mesh is None else best_of(found[0], found[1], k)
+
+        specs = self.shards.split, WHOLE, *(self.shards.split for _ in more)
+        return self.shards.map(best, specs, WHOLE)(self.vectors, self.vectors.queries(hidden), *more)
+
+    def logits(self, hidden: jax.Array, ids: jax.Array | None = None) -> jax.Array:
+        """Those of `ids` [rows, n], with -inf for `PAD`; or of all labels."""
+
+        def score(vectors: LabelVectors, queries: jax.Array, ids: jax.Array | None) -> jax.Array:
+            if ids is None:
+                return self.shards.join(all_logits(queries, vectors), axis=1)[:, : self.labels]
+            own = self.shards.local_ids(ids, len(vectors.table))
+            return self.shards.join(logits_at(queries, vectors, own, self.real_rows())[None]).max(axis=0)
+
+        return self._map(score, hidden, ids)
+
+    def log_partition(self, hidden: jax.Array) -> jax.Array:
+        """[rows]: the logsumexp of all logits."""
+        return self._map(lambda v, q: self.shards.logsumexp(log_partition(q, v, self.real_rows())), hidden)
+
+    def real_rows(self) -> jax.Array | int:
+        """Of this shard's block, the rest of which is padding."""
+        block = self.shards.block(self.labels)
+        return (
+            self.labels
+            if self.shards.mesh is None
+            else jnp.clip(self.labels - self.shards.index() * block, 0, block)
+        )
+
+    def _map(self, function: Callable[..., jax.Array], hidden: jax.Array, *more: Any) -> jax.Array:
+        specs = self.shards.split, WHOLE, *(WHOLE for _ in more)
+        return self.shards.map(function, specs, WHOLE)(self.vectors, self.vectors.queries(hidden), *more)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _factors(table: jax.Array, scale: float, shards: Shards) -> jax.Array:
+    return shards.map(lambda block: cosine_factors(block, scale), shards.split, shards.split)(table)
