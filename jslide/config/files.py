@@ -7,6 +7,7 @@ import json
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,11 @@ from jslide.errors import ConfigError
 _MAX_BYTES = 1 << 20
 _UNSET = ("auto", "none", "null")  # for a key whose default is derived
 _NAMING_KEYS = (*PATH_KEYS, "label_column", "id_column")
+# tomllib's time and memory grow with the square of the parts of a dotted key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*){100}""")
+_LIKELY_BACKSLASH = re.compile("[\b\f\n\r\t]")
+# Those, and the bytes of a file name that are not UTF-8, which TOML's strings cannot hold.
+_ODD_IN_PATH = re.compile("([\b\f\n\r\t\udc80-\udcff])")
 
 
 def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -35,6 +41,8 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise ConfigError("the config is empty. Write it again, or leave --config out.")
         if text.lstrip().startswith(("{", "/")) or Path(path).suffix.lower() == ".json":
             settings = json.loads(gslide.strip_comments(text), object_pairs_hook=_distinct)
+        elif _DEEP_KEY.search(text):
+            raise ConfigError("a config has no dotted keys. Write each as key = value.")
         else:
             settings = tomllib.loads(text)
         if not isinstance(settings, dict):
@@ -43,8 +51,10 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         for key, value in settings.items():
             if isinstance(value, dict):
                 raise ConfigError(f"a config has no sections. Remove [{key}], and keep the keys under it.")
-            check_value(key, value)
-            if key in PATH_KEYS and isinstance(value, str) and re.search("[\b\f\n\r\t]", value):
+            if key in PATH_KEYS and isinstance(value, list):
+                settings[key] = _joined_path(value)
+            check_value(key, settings[key])
+            if key in PATH_KEYS and isinstance(value, str) and _LIKELY_BACKSLASH.search(value):
                 raise ConfigError(f"{key} reads as {value!r}. Double a path's backslashes, or use /.")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
@@ -105,11 +115,24 @@ def parse_value(key: str, text: str) -> Any:
 def as_toml(settings: Mapping[str, Any]) -> str:
     """Text that `read_settings_file` takes back. Keys set to None are left out."""
     lines = (
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
+        f"{key} = {json.dumps(_path_parts(value) if key in PATH_KEYS else value, ensure_ascii=False)}\n"
         for key, value in settings.items()
         if value is not None
     )
     return "".join(lines).replace("\x7f", "\\u007f")
+
+
+def _path_parts(path: str) -> str | list[str | int]:
+    """A path with odd bytes as a list that has them as numbers, such as ["caf", 233, ".csv"]."""
+    parts = _ODD_IN_PATH.split(path)
+    return [ord(part) & 0xFF if i % 2 else part for i, part in enumerate(parts)] if parts[1:] else path
+
+
+def _joined_path(parts: list[Any]) -> str | list[Any]:
+    """Undoes `_path_parts`. Any other list stays, to be refused."""
+    if set(map(type, parts)) != {str, int}:
+        return parts
+    return "".join(part if isinstance(part, str) else os.fsdecode(bytes([part])) for part in parts)
 
 
 def _culprit(error: Exception, text: str) -> str:
@@ -128,7 +151,6 @@ def _remedy(error: Exception) -> str:
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ConfigError(f"the key {repeated[0]!r} is given twice. Keep one.")
     return dict(pairs)

@@ -73,7 +73,8 @@ _ALGORITHM = {
     "test_each_epoch": True,
 }
 
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|(//[^\n]*|/\*.*?\*/)', re.DOTALL)
+# One that is never closed matches too, or the search would start again at each later quote or slash.
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"?|(//[^\n]*|/\*.*?\*/)|/\*.*', re.DOTALL)
 
 
 def strip_comments(text: str) -> str:

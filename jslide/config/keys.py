@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jslide.errors import ConfigError
 from jslide.io.options import ReadOptions
 
@@ -24,6 +26,8 @@ def _key(kind: Any, default: Any = None, least: float = -math.inf, most: float =
 _MOST = 2**31 - 2
 _BELOW_ONE = math.nextafter(1, 0)
 _ABOVE_ZERO = math.nextafter(0, 1)
+_FLOAT32 = np.finfo(np.float32)
+_HOST_KEYS = ("checkpoint_seconds", "propensity_a", "propensity_b")  # the other numbers go to a device
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,8 @@ FILE_KEYS = frozenset(
 
 def check_key(key: str, valid: Sequence[str] = KEYS) -> None:
     if key not in valid:
-        nearest = difflib.get_close_matches(str(key).lower(), valid, n=1, cutoff=0)[0]
+        key = str(key)[:80]
+        nearest = difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0)[0]
         raise ConfigError(f"unknown config key {key!r}. The nearest valid one is {nearest!r}.")
 
 
@@ -184,7 +189,22 @@ def _checked(key: str, value: Any, kind: Any, least: float, most: float) -> Any:
         is_quoted = isinstance(value, str) and re.fullmatch(r"\d*\.?\d+(e-?\d+)?", value)
         remedy = " Write it without quotes." if is_quoted else ""
         raise ConfigError(f"{key} must be {_describe(kind, least, most)}; got {value!r}.{remedy}")
+    if kind is float and key not in _HOST_KEYS:
+        _check_float32(key, number, least, most)
     return kind(value)
+
+
+def _check_float32(key: str, number: float, least: float, most: float) -> None:
+    """Refuses a number that would be out of its range on a device, which also flushes tiny ones to 0."""
+    if number > float(_FLOAT32.max):
+        becomes, remedy = "infinity", "at most 3e38"
+    elif least == _ABOVE_ZERO and number < float(_FLOAT32.tiny):
+        becomes, remedy = "0", "at least 1.2e-38"
+    elif most == _BELOW_ONE and np.float32(number) == 1:
+        becomes, remedy = "1", "at most 0.9999999"
+    else:
+        return
+    raise ConfigError(f"{key} is {number}, which training's float32 rounds to {becomes}. Set it to {remedy}.")
 
 
 def _describe(kind: type, least: float, most: float) -> str:

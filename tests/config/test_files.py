@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from jslide.config.files import as_toml, parse_assignments, read_settings_file
@@ -38,6 +40,11 @@ def test_a_config_reads_the_same_however_it_was_saved(text, encoding, newline, t
         (b"hidden = " + b"[" * 5000, "nested"),
         (b"epochs = " + b"9" * 5000, "digits"),
         (b" " * (1 << 21), "too large"),
+        (b"{%s}" % b",".join(b'"k%d":1' % i for i in range(80_000)), "unknown config key 'k0'"),
+        (b"k." * 80_000 + b"k = 1", "no dotted keys"),
+        (b"{" + b"/* " * 300_000, "JSON needs"),
+        (b"{" + b'\\"' * 400_000, "JSON needs"),
+        (b'train = ["a.txt", "b.txt"]', "train must be a path"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -91,9 +98,8 @@ def test_a_bad_assignment_is_refused(assignment, expected):
         Config.from_settings(parse_assignments([assignment]))
 
 
-def test_written_settings_read_back(tmp_path):
-    config = Config(
-        train='C:\\"thé"\U0001f375\x7f', delimiter="tab", text_columns=("a\n",), hidden=(8,), eps=1e-8
-    )
+@pytest.mark.parametrize("name", ['C:\\"thé"\U0001f375\x7f', os.fsdecode(b"caf\xe9.csv"), "a\tb"], ids=ascii)
+def test_written_settings_read_back(name, tmp_path):
+    config = Config(train=name, delimiter="tab", text_columns=("a\n",), hidden=(8,), eps=1e-8)
     (path := tmp_path / "config.toml").write_text(as_toml(config.settings()), "utf-8")
     assert Config.from_settings(read_settings_file(path)) == config

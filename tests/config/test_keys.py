@@ -87,3 +87,19 @@ def test_a_data_sets_config_leaves_training_to_the_defaults(name, a, b):
         train=f"data/{name}/train.txt", test=f"data/{name}/test.txt", propensity_a=a, propensity_b=b
     )
     assert Config.from_settings(read_settings_file(ROOT / "configs" / f"{name}.toml")) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "becomes", "remedy"),
+    [
+        ("eps", 1e-40, "0", 1.2e-38),
+        ("b2", 0.99999999, "1", 0.9999999),
+        ("dropout", 0.99999999, "1", 0.9999999),
+        ("scale", 1e39, "infinity", 3e38),
+    ],
+)
+def test_what_float32_cannot_hold_is_refused_with_a_value_that_it_can(key, value, becomes, remedy):
+    with pytest.raises(ConfigError, match=f"^{key} is .* rounds to {becomes}\\.") as caught:
+        Config(**{key: value})
+    assert float(str(caught.value).split()[-1].rstrip(".")) == remedy
+    Config(**{key: remedy}, checkpoint_seconds=1e99)
