@@ -21,7 +21,9 @@ FORMATS = ("pairs", "csv", "jsonl")
 _BREAKS_A_PAIR = re.compile(r"[\s%\x00-\x1f\x7f-\x9f]")
 # A leading apostrophe is guarded too, so that taking one off always gives the text back.
 _MAY_RUN_AS_FORMULA = re.compile(r"['\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
-_OTHER_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+_STEERS_A_TERMINAL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+# JSON allows these raw, but they steer a terminal, or end the record for some readers of lines.
+_RAW_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 def _percent_encoded(text: str) -> str:
@@ -29,16 +31,14 @@ def _percent_encoded(text: str) -> str:
 
 
 def csv_cell(text: str) -> str:
-    """Quoted, and never run as a formula."""
+    """Quoted, never run as a formula, and with control characters spelled out."""
     guard = "'" if _MAY_RUN_AS_FORMULA.match(text) else ""
+    text = _STEERS_A_TERMINAL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
     return '"' + guard + text.replace('"', '""') + '"'
 
 
 def _json_string(text: str) -> str:
-    # JSON allows these raw, but some readers of lines would break the record at them.
-    return _OTHER_LINE_BREAKS.sub(
-        lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False)
-    )
+    return _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
 _ESCAPES: dict[str, Callable[[str], str]] = {

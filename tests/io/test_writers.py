@@ -81,3 +81,11 @@ def test_csv_survives_any_name_and_holds_no_formula():
 def test_an_unknown_format_is_refused():
     with pytest.raises(ConfigError, match="pairs, csv, jsonl"):
         PredictionWriter(io.StringIO(), "xml", None)
+
+
+@pytest.mark.parametrize(("format", "escape"), [("pairs", "%1B"), ("csv", r"\x1b"), ("jsonl", r"\u001b")])
+def test_no_control_character_reaches_a_terminal(format, escape):
+    stream, name = io.StringIO(), "\x1b[2J\x9b0m\x07\x7f\rtea"
+    PredictionWriter(stream, format, [name]).write(np.array([[0]]), np.array([[1.0]]), [name])
+    assert stream.getvalue().replace("\n", "").replace("\t", "").isprintable()
+    assert stream.getvalue().count(f"{escape}[2J") == 2
