@@ -13,8 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from jslide.config import gslide
-from jslide.config.keys import PATH_KEYS, TEXT_KEYS, Config, check_key, check_value
+from jslide.config.keys import BEFORE_KEY_EXISTED, PATH_KEYS, TEXT_KEYS, Config, check_key, check_value
 from jslide.errors import ConfigError
+from jslide.io.options import LIST_KEYS
+
+# The first line of a run's config.toml, which tells it from a user's own file.
+RUN_MARK = "# Written by jslide: every setting of the run in this folder.\n"
 
 _MAX_BYTES = 1 << 20
 _UNSET = ("auto", "none", "null")  # for a key whose default is derived
@@ -48,6 +52,8 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         if not isinstance(settings, dict):
             raise ConfigError("a config must map keys to values.")
         settings = gslide.translate(settings) if gslide.is_gslide(settings) else settings
+        if text.startswith(RUN_MARK) and "word_rule" not in settings:  # release 0.1 wrote it
+            settings = BEFORE_KEY_EXISTED | settings
         for key, value in settings.items():
             if isinstance(value, dict):
                 raise ConfigError(f"a config has no sections. Remove [{key}], and keep the keys under it.")
@@ -95,10 +101,11 @@ def parse_value(key: str, text: str) -> Any:
     # For a path or a column, these words could be its name.
     if word in _UNSET and getattr(Config, key) is None and key not in _NAMING_KEYS:
         return None
-    if key in TEXT_KEYS:
+    is_list = key in LIST_KEYS or (key == "label_column" and text[:1] == "[" and text[-1] == "]")
+    if key in TEXT_KEYS or (key == "label_column" and not is_list):
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
         return text[1:-1] if quoted else text
-    if key == "text_columns" and not text.lstrip().startswith(('["', "['")):
+    if is_list and not re.match(r"""\s*\[\s*["']""", text):
         return [name.strip() for name in text.strip().strip("[]").split(",") if name.strip()]
     if key == "hidden" and re.fullmatch(r"\d[\d, ]*", word):
         text = f"[{text}]"

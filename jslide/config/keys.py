@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jslide.errors import ConfigError
-from jslide.io.options import ReadOptions
+from jslide.io.options import LIST_KEYS, ReadOptions
 
 
 def _key(kind: Any, default: Any = None, least: float = -math.inf, most: float = math.inf) -> Any:
@@ -140,12 +140,22 @@ TEXT_KEYS = frozenset(
 )
 PATH_KEYS = ("train", "test", "valid", "filter", "init_from", "out")
 # Each key that is younger than release 0.1, with the value that trains as that release did.
-BEFORE_KEY_EXISTED: dict[str, Any] = {}
+BEFORE_KEY_EXISTED: dict[str, Any] = {
+    "category_columns": [],
+    "numeric_columns": [],
+    "vector_columns": [],
+    "header": True,
+    "multi_hot": False,
+    "keep_brackets": True,
+    "word_rule": 1,
+}
 # Keys that mean nothing to a run on arrays in memory.
 FILE_KEYS = frozenset(
     [*PATH_KEYS, "rehearse", "test_each_epoch", "checkpoint_seconds", "tensorboard"]
     + [field.name for field in dataclasses.fields(ReadOptions)]
 )
+# Those of them that do mean something to texts and tables in memory.
+FEATURE_KEYS = (*LIST_KEYS, "ngrams", "max_vocabulary", "word_rule")
 
 
 def check_key(key: str, valid: Sequence[str] = KEYS) -> None:

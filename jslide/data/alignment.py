@@ -11,14 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
-from jslide.data.corpus import Corpus, Named
+from jslide.data.corpus import Corpus
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.data.tfidf import fit_featurizer
-from jslide.data.words import positions_in
+from jslide.data.words import Named, positions_in
 from jslide.errors import DataError, counted
+from jslide.io.columns import fold
 from jslide.io.matrices import make_csr, renumber, with_width
-from jslide.io.options import ReadOptions
+from jslide.io.options import DETECTABLE_KEYS, Reading, ReadOptions, read_settings
+from jslide.io.records import Columns
 
 logger = logging.getLogger("jslide")
 
@@ -29,7 +31,7 @@ def check_kind(is_text: bool, schema: Schema, name: str) -> None:
         raise DataError(f"{cause} Give it rows such as '3,17 0:0.5 42:1', or train on text.", name)
     if not is_text and schema.featurizer is not None:
         cause = "this holds numbered features, but the model was trained on text."
-        raise DataError(f"{cause} Give it fastText lines, JSON Lines or CSV.", name)
+        raise DataError(f"{cause} Give it fastText lines, JSON Lines, CSV or Parquet.", name)
 
 
 def check_declared(size: int, trained: int, noun: str, schema: Schema, name: str) -> None:
@@ -57,27 +59,73 @@ def fit_ids(data: Dataset, options: ReadOptions, grow: Schema | None) -> tuple[D
                 "cannot name the rest. Use ids that the model has, or train a new model."
             )
         names = grow.label_names
-    schema = Schema(features, labels, names, None, data.declared and sizes == (features, labels), options)
+    schema = Schema(
+        features, labels, names, None, data.declared and sizes == (features, labels), _kept(options)
+    )
     return replace(
         data, features=with_width(data.features, features), labels=with_width(data.labels, labels)
     ), schema
 
 
-def fit_text(corpus: Corpus, options: ReadOptions, grow: Schema | None, name: str) -> tuple[Dataset, Schema]:
-    old_names = (grow.label_names if grow else None) or []
-    featurizer = fit_featurizer(
-        *corpus.counts, options.ngrams, options.max_vocabulary, grow.featurizer if grow else None
-    )
-    ids = positions_in(corpus.labels.names, old_names)
-    names = [*old_names, *corpus.labels.names.filter(ids < 0).to_pylist()]
-    labels = _append_unknown(corpus.labels.matrix, ids, len(old_names))
+def _kept(options: ReadOptions) -> ReadOptions:
+    """What a model remembers. The format is a fact about one file, and the model will be given others."""
+    return replace(ReadOptions(**read_settings(options)), format="auto")
+
+
+def fit_text(corpus: Corpus, options: Reading, grow: Schema | None, name: str) -> tuple[Dataset, Schema]:
+    features, known = fit_features(corpus, options, grow, name)
+    labels, schema = fit_labels(corpus.labels, known)
     _warn_of_near_twins(corpus.labels.names, name)
-    if corpus.columns.label:
-        logger.info(f"{name}: text from {list(corpus.columns.text)}, labels from {corpus.columns.label!r}.")
-        options = replace(options, text_columns=corpus.columns.text, label_column=corpus.columns.label)
-        _suggest_separator(corpus.labels, ids < 0, options, name)
-    schema = Schema(len(featurizer.vocabulary), len(names), names, featurizer, False, options)
-    return Dataset(featurizer.from_counts(*corpus.counts), labels), schema
+    if (columns := corpus.columns).label:
+        unused = f" Not used: {list(columns.unused[:20])}." if columns.unused else ""
+        logger.info(f"{name}: text from {list(columns.text)}, labels from {columns.label!r}.{unused}")
+    if isinstance(columns.label, str):
+        _suggest_separator(
+            corpus.labels, positions_in(corpus.labels.names, _label_names(known)) < 0, options, name
+        )
+    return Dataset(features, labels), schema
+
+
+def fit_features(
+    corpus: Corpus, options: Reading, grow: Schema | None, name: str
+) -> tuple[csr_matrix, Schema]:
+    """The features of `corpus`, and a schema that has only the labels of `grow`."""
+    columns, old = corpus.columns, grow or Schema(0, 0)
+    if options.fields and not columns.fields:
+        if not options.fields.keys() <= old.options.fields.keys():
+            raise DataError(
+                f"this is text alone, with no columns such as {list(options.fields)}. Give a table.", name
+            )
+        check_columns(columns, old, name)
+    if not corpus.counts.matrix.nnz and all(
+        values.null_count == len(values) for values in corpus.fields.values()
+    ):
+        raise DataError("no row has any text. Check text_columns.", name)
+    featurizer = fit_featurizer(corpus.counts, corpus.fields, options, old.featurizer)
+    kept = replace(_kept(options), delimiter=columns.delimiter or options.delimiter)
+    if columns.used:
+        kept = replace(kept, text_columns=columns.text)
+    if isinstance(columns.label, str):
+        kept = replace(kept, label_column=columns.label)
+    detected = tuple(key for key in DETECTABLE_KEYS if key in options.optional or not getattr(options, key))
+    schema = Schema(
+        len(featurizer.vocabulary), old.labels, old.label_names, featurizer, False, kept, detected
+    )
+    return featurizer.from_counts(corpus.counts, corpus.fields), schema
+
+
+def fit_labels(labels: Named, schema: Schema) -> tuple[csr_matrix, Schema]:
+    """`labels` in the ids of `schema`, which gains those that it lacks."""
+    known = _label_names(schema)
+    ids = positions_in(labels.names, known)
+    names = [*known, *labels.names.filter(ids < 0).to_pylist()]
+    return _append_unknown(labels.matrix, ids, len(known)), replace(
+        schema, labels=len(names), label_names=names
+    )
+
+
+def _label_names(schema: Schema) -> Sequence[str]:
+    return schema.label_names or list(map(str, range(schema.labels)))
 
 
 def _warn_of_near_twins(names: pa.Array, name: str) -> None:
@@ -158,11 +206,25 @@ def warn_unseen_features(schema: Schema, name: str) -> None:
 
 def follow_text(corpus: Corpus, schema: Schema, options: ReadOptions, name: str) -> Dataset:
     assert schema.featurizer is not None
-    ids = positions_in(corpus.labels.names, schema.label_names or [])
-    if corpus.columns.label:
+    check_columns(corpus.columns, schema, name)
+    ids = positions_in(corpus.labels.names, _label_names(schema))
+    if isinstance(corpus.columns.label, str):
         _suggest_separator(corpus.labels, ids < 0, options, name)
     labels = _append_unknown(corpus.labels.matrix, ids, schema.labels)
-    return Dataset(schema.featurizer.from_counts(*corpus.counts), labels)
+    return Dataset(schema.featurizer.from_counts(corpus.counts, corpus.fields), labels)
+
+
+def check_columns(columns: Columns, schema: Schema, name: str) -> None:
+    """Says how a source's columns differ from those of training."""
+    trained, fields = schema.options.text_columns, list(schema.options.fields)
+    if trained and columns.text and set(map(fold, columns.text)) != set(map(fold, trained)):
+        logger.info(f"{name}: text from {list(columns.text)}, where training had {list(trained)}.")
+    if fields and not columns.used:
+        if not trained:
+            raise DataError(
+                f"this is text, but the model takes only the columns {fields}. Give it a table.", name
+            )
+        logger.warning(f"{name} is text alone, so the model's columns {fields} count as missing.")
 
 
 def _append_unknown(labels: csr_matrix, ids: np.ndarray, known: int) -> csr_matrix:

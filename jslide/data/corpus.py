@@ -1,44 +1,45 @@
-"""A labelled text file as counts, in a form that does not depend on any model's vocabulary."""
+"""Texts and their labels as counts, in a form that does not depend on any model's vocabulary."""
 
 from __future__ import annotations
 
 import functools
 import unicodedata
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.sparse import csr_matrix
 
-from jslide.data.words import count_terms
+from jslide.data.words import Named, count_terms
 from jslide.io.matrices import RowStack, as_indicator, make_csr, offsets_of, row_slices
+from jslide.io.options import ReadOptions
 from jslide.io.parallel import ordered_map
-from jslide.io.records import Columns, RecordReader, Records
-
-
-class Named(NamedTuple):
-    matrix: csr_matrix
-    names: pa.Array  # large strings, one for each column
+from jslide.io.records import Columns, Records
 
 
 class Corpus(NamedTuple):
     counts: Named  # [rows, terms], terms in sorted order
     labels: Named  # [rows, labels], likewise
+    fields: dict[str, pa.Array]  # as in `Records`
     columns: Columns
 
 
-def read_corpus(reader: RecordReader, ngrams: int) -> Corpus:
-    counts, labels = _NamedStack(), _NamedStack()
-    for block_counts, block_labels in ordered_map(functools.partial(_encode, ngrams=ngrams), reader):
-        counts.append(block_counts)
-        labels.append(block_labels)
-    corpus = Corpus(counts.finish(), labels.finish(), reader.columns)
+def read_corpus(blocks: Iterable[Records], options: ReadOptions) -> Corpus:
+    counts, labels, fields, columns = _NamedStack(), _NamedStack(), dict[str, list[pa.Array]](), Columns()
+    for block in ordered_map(functools.partial(_encode, options=options), blocks):
+        counts.append(block.counts)
+        labels.append(block.labels)
+        for column, values in block.fields.items():
+            fields.setdefault(column, []).append(values)
+        columns = block.columns
+    joined = {column: pa.concat_arrays(fields.pop(column)) for column in list(fields)}
+    corpus = Corpus(counts.finish(), labels.finish(), joined, columns)
     pa.default_memory_pool().release_unused()  # NumPy, which does the rest, cannot reuse Arrow's free pages
     return corpus
 
 
-def _encode(records: Records, ngrams: int) -> tuple[Named, Named]:
+def _encode(records: Records, options: ReadOptions) -> Corpus:
     names = records.labels
     if not all(map(str.isascii, names)):
         # An accent may be saved as one character or as two, and the tag is the same.
@@ -46,7 +47,8 @@ def _encode(records: Records, ngrams: int) -> tuple[Named, Named]:
     encoded = pa.array(names, pa.large_string()).dictionary_encode()
     offsets = offsets_of(np.array(records.label_counts, np.int64))
     labels = make_csr(None, encoded.indices.to_numpy().copy(), offsets, len(encoded.dictionary))
-    return Named(*count_terms(records.texts, ngrams)), Named(as_indicator(labels), encoded.dictionary)
+    counts = count_terms(records.texts, options.ngrams, options.word_rule)
+    return Corpus(counts, Named(as_indicator(labels), encoded.dictionary), records.fields, records.columns)
 
 
 class _NamedStack:

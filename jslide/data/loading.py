@@ -10,18 +10,23 @@ from typing import Any
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
-from jslide.data.corpus import Corpus, Named, read_corpus
+from jslide.data.corpus import Corpus, read_corpus
 from jslide.data.dataset import Dataset
+from jslide.data.words import Named
+from jslide.errors import DataError
 from jslide.io.cache import Entry, cached
-from jslide.io.formats import detect_format, open_records
+from jslide.io.formats import detect_format, holds_plain_lines
+from jslide.io.lines import read_with_labels
 from jslide.io.matrices import make_csr
 from jslide.io.options import ID_FORMATS, ReadOptions
-from jslide.io.pairs import labelled_paths, read_pair
+from jslide.io.pairs import is_binary, labelled_paths, read_pair
+from jslide.io.readers import read_records
 from jslide.io.records import Columns
 from jslide.io.streams import TextFile
 from jslide.io.xmc import XmcReader
 
 _SIDES, _PARTS = ("features", "labels"), ("data", "indices", "indptr")
+_FIELD = "field."
 
 
 def read_xmc(path: str | os.PathLike[str]) -> Dataset:
@@ -53,13 +58,23 @@ def load_labelled(source: str, options: ReadOptions) -> Dataset | Corpus:
 
 
 def _parse(paths: tuple[str, ...], options: ReadOptions) -> Dataset | Corpus:
-    if len(paths) == 2:
+    if len(paths) == 2 and is_binary(paths[0], options):
         return Dataset(*read_pair(paths[0], paths[1], options))
     with TextFile(paths[0], options.encoding) as file:
+        if len(paths) == 2 and holds_plain_lines(file, options):
+            return read_corpus(read_with_labels(file, paths[1], options), options)
         format = detect_format(file, options, labelled=True)
+        if len(paths) == 2 and format in ID_FORMATS:
+            return Dataset(*read_pair(file, paths[1], options))
+        if len(paths) == 2:
+            raise DataError(
+                "a file of labels goes with plain lines or a matrix, and this is neither. Give it alone, "
+                "with its labels in it; or if each line is one text, use --set format=text.",
+                file.name,
+            )
         if format in ID_FORMATS:
             return Dataset(*XmcReader(file).read())
-        return read_corpus(open_records(file, format, options, labelled=True), options.ngrams)
+        return read_corpus(read_records(file, format, options, labelled=True), options)
 
 
 def _pack(data: Dataset | Corpus) -> Entry:
@@ -70,6 +85,7 @@ def _pack(data: Dataset | Corpus) -> Entry:
     else:
         matrices, facts = (data.counts.matrix, data.labels.matrix), {"columns": data.columns}
         arrays = {"terms": data.counts.names, "label_names": data.labels.names}
+        arrays |= {_FIELD + column: values for column, values in data.fields.items()}
     for side, matrix in zip(_SIDES, matrices, strict=True):
         facts[side] = int(matrix.shape[1])
         arrays |= {f"{side}.{part}": pa.array(getattr(matrix, part)) for part in _PARTS}
@@ -87,6 +103,6 @@ def _unpack(entry: Entry) -> Dataset | Corpus:
     features, labels = map(matrix, _SIDES)
     if "dataset" in facts:
         return Dataset(features, labels, *facts["dataset"])
-    text, label, key = facts["columns"]
-    columns = Columns(tuple(text), label, key)
-    return Corpus(Named(features, arrays["terms"]), Named(labels, arrays["label_names"]), columns)
+    columns = Columns(*(tuple(part) if isinstance(part, list) else part for part in facts["columns"]))  # type: ignore[arg-type]
+    fields = {key.removeprefix(_FIELD): values for key, values in arrays.items() if key.startswith(_FIELD)}
+    return Corpus(Named(features, arrays["terms"]), Named(labels, arrays["label_names"]), fields, columns)

@@ -7,10 +7,16 @@ Format 1, which every later release must load:
     label_names.json  a list with the name of each label id, if `named`
     vocabulary.json   a list with the term of each feature id, for text
     idf.npy           float32 [features], for text
+
+Format 2 has the options that came after format 1, `word_rule` among them, and for text:
+
+    fields.json       a list with the kind and the attributes of each field's encoder
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -21,12 +27,13 @@ from typing import Any
 
 import numpy as np
 
+from jslide.data.fields import ENCODERS, FieldEncoder
 from jslide.data.tfidf import Featurizer
-from jslide.errors import ModelError
+from jslide.errors import ConfigError, ModelError
 from jslide.io.matrices import MAX_SIZE
 from jslide.io.options import DETECTABLE_KEYS, MAX_NGRAMS, Reading, ReadOptions, read_settings
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,24 @@ class Schema:
     def reading(self, given: Mapping[str, Any]) -> Reading:
         """The options of training under those `given` now, whose columns are never optional."""
         optional = tuple(key for key in (*self.detected, "id_column") if key not in given)
-        return Reading(**{**read_settings(self.options), **given}, optional=optional)
+        settings = self._settings()
+        if self.featurizer and given.get("word_rule", settings["word_rule"]) != settings["word_rule"]:
+            raise ConfigError(
+                f"word_rule is {given['word_rule']}, but the model's words were split by rule "
+                f"{settings['word_rule']}. Leave it unset."
+            )
+        return Reading(**{**settings, **given}, optional=optional)
+
+    @functools.cached_property
+    def remembered(self) -> Reading:
+        """The options for input that comes with none, and needs no ids."""
+        return self.reading({"id_column": None})
+
+    def _settings(self) -> dict[str, Any]:
+        # The options of a pickle from release 0.1 have no word rule, and would show the newest.
+        return read_settings(self.options) | (
+            {"word_rule": self.featurizer.word_rule} if self.featurizer else {}
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
@@ -58,6 +82,8 @@ class Schema:
         if self.featurizer:
             _write_json(folder / "vocabulary.json", list(self.featurizer.vocabulary))
             np.save(folder / "idf.npy", self.featurizer.idf.astype(np.float32), allow_pickle=False)
+            encoders = [{"kind": each.kind, **dataclasses.asdict(each)} for each in self.featurizer.encoders]
+            _write_json(folder / "fields.json", encoders)
         summary = {
             "version": VERSION,
             "features": int(self.features),
@@ -65,7 +91,7 @@ class Schema:
             "declared": bool(self.declared),
             "named": self.label_names is not None,
             "ngrams": self.featurizer.ngrams if self.featurizer else None,
-            "options": read_settings(self.options),
+            "options": self._settings(),
             "detected": self.detected,
         }
         _write_json(folder / "schema.json", summary, indent=2)
@@ -83,16 +109,18 @@ class Schema:
             features, labels = _count(summary, "features"), _count(summary, "labels")
             declared, named = bool(summary["declared"]), summary["named"]
             ngrams = None if summary["ngrams"] is None else _count(summary, "ngrams", 1, MAX_NGRAMS)
-            known = read_settings(ReadOptions())
-            options = ReadOptions(**{key: value for key, value in summary["options"].items() if key in known})
+            known, settings = read_settings(ReadOptions()), {"word_rule": 1, **summary["options"]}
+            options = ReadOptions(**{key: value for key, value in settings.items() if key in known})
             detected = tuple(key for key in DETECTABLE_KEYS if key in summary.get("detected", ()))
             names = _read_strings(path := path.with_name("label_names.json"), labels) if named else None
             featurizer = None
             if ngrams:
                 vocabulary = _read_strings(path := path.with_name("vocabulary.json"), features)
-                featurizer = Featurizer(
-                    vocabulary, _read_idf(path := path.with_name("idf.npy"), features), ngrams
+                idf = _read_idf(path := path.with_name("idf.npy"), features)
+                encoders = (
+                    _read_encoders(path := path.with_name("fields.json")) if summary["version"] > 1 else ()
                 )
+                featurizer = Featurizer(vocabulary, idf, ngrams, options.word_rule, encoders)
         except ModelError:
             raise
         except _DAMAGE as error:
@@ -122,6 +150,10 @@ def _read_strings(path: Path, count: int) -> list[str]:
     if not isinstance(strings, list) or len(strings) != count or set(map(type, strings)) - {str}:
         raise ValueError(f"it is not a list of {count} strings")
     return strings
+
+
+def _read_encoders(path: Path) -> tuple[FieldEncoder, ...]:
+    return tuple(ENCODERS[each.pop("kind")](**each) for each in json.loads(path.read_bytes()))
 
 
 def _read_idf(path: Path, count: int) -> np.ndarray:

@@ -1,82 +1,131 @@
-"""Text to TF-IDF features. scikit-learn does the weighting; counting is in `words`, which is faster."""
+"""Texts to TF-IDF features, with those of a table's other columns beside them."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
-from jslide.data.words import count_terms, positions_in
+from jslide.data.fields import ENCODERS, FieldEncoder
+from jslide.data.words import Named, ascii_terms, count_terms, positions_in
 from jslide.errors import DataError
 from jslide.io.matrices import make_csr, renumber, row_slices
+from jslide.io.options import ReadOptions
 
 logger = logging.getLogger("jslide")
 
-
-def _transformer() -> Any:
-    from sklearn.feature_extraction.text import TfidfTransformer  # slow to import, and only text needs it
-
-    return TfidfTransformer(norm="l2", sublinear_tf=True, smooth_idf=False)
+Fields = Mapping[str, pa.Array]  # the values of each category, numeric and vector column, as in `Records`
 
 
 @dataclass(frozen=True, eq=False)
 class Featurizer:
-    """A term's weight is (1 + log count) * idf, and each row is scaled to length 1."""
+    """A term's weight is (1 + log count) * idf, and each row is scaled to length 1.
 
-    vocabulary: Sequence[str]  # the term of each feature id
+    The features of fields are added to that, and the row is scaled to length 1 again.
+    """
+
+    vocabulary: Sequence[str]  # the term of each feature id; a field's hold "=" or "[", as no word does
     idf: np.ndarray  # [features] float32: 1 + log(rows / rows with the term)
     ngrams: int = 1
+    word_rule: int = 1
+    encoders: tuple[FieldEncoder, ...] = ()
 
-    def transform(self, texts: Sequence[str]) -> csr_matrix:
-        """[texts, features]. A text with no known word gives an empty row."""
+    def transform(self, texts: Sequence[str], fields: Fields | None = None) -> csr_matrix:
+        """[texts, features]. A text with no known word, and no fields, gives an empty row."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise DataError("texts must be a list of strings. For one text, pass [text].")
-        counts, terms = count_terms(list(texts), self.ngrams)
-        # A dict is built once, where Arrow would hash the whole vocabulary again for every call.
-        known = self._ids
-        return self._weigh(counts, np.array([known.get(term, -1) for term in terms.to_pylist()], np.int32))
+        texts = list(texts)
+        if len(texts) == 1 and texts[0].isascii() and not fields:
+            return self._one_text(texts[0])
 
-    def from_counts(self, counts: csr_matrix, terms: pa.Array) -> csr_matrix:
-        """The features of a whole file, from `counts` whose columns are `terms`."""
-        return self._weigh(counts, positions_in(terms, self.vocabulary))
+        def place(part: Named) -> csr_matrix:
+            # A dict is built once, where Arrow would hash the whole vocabulary again for every call.
+            ids = np.array([known.get(term, -1) for term in part.names.to_pylist()], np.int32)
+            return renumber(part.matrix, ids, len(self.vocabulary))
 
-    def _weigh(self, counts: csr_matrix, ids: np.ndarray) -> csr_matrix:
-        counts = renumber(counts, ids, len(self.vocabulary))
-        if not counts.nnz:
-            return counts
-        transformer = _transformer()
-        transformer.idf_ = self.idf
+        known, counts = self._ids, count_terms(texts, self.ngrams, self.word_rule)
+        return self._weigh(*map(place, [counts, *self._encoded(fields or {})]))
+
+    def from_counts(self, counts: Named, fields: Fields) -> csr_matrix:
+        """The features of a whole file."""
+        parts = [counts, *self._encoded(fields)]
+        width = len(self.vocabulary)
+        return self._weigh(*(renumber(m, positions_in(terms, self.vocabulary), width) for m, terms in parts))
+
+    def _one_text(self, text: str) -> csr_matrix:
+        counts = Counter(map(self._ids.get, ascii_terms(text, self.ngrams, self.word_rule)))
+        ids = sorted(i for i in counts if i is not None)
+        values, offsets = np.array([counts[i] for i in ids], np.float32), np.array([0, len(ids)])
+        row = make_csr(values, np.array(ids, np.int32), offsets, len(self.vocabulary))
+        self._to_tfidf(row)
+        return row
+
+    def _encoded(self, fields: Fields) -> list[Named]:
+        return [
+            encoder.encode(fields[encoder.column]) for encoder in self.encoders if encoder.column in fields
+        ]
+
+    def _weigh(self, counts: csr_matrix, *fields: csr_matrix) -> csr_matrix:
         # The values are copied, since the cache may still be writing the counts.
         weights = make_csr(counts.data.copy(), counts.indices, counts.indptr, counts.shape[1])
         for part in row_slices(weights):
-            if part.nnz:
-                part.data[:] = transformer.transform(part).data
+            self._to_tfidf(part)
+        if fields:
+            weights += sum(fields[1:], fields[0]) * np.float32(FIELD_WEIGHT / len(self.encoders) ** 0.5)
+            for part in row_slices(weights):
+                _to_unit_length(part)
         return weights
+
+    def _to_tfidf(self, counts: csr_matrix) -> None:
+        counts.data[:] = (np.log(counts.data) + 1) * self.idf[counts.indices]
+        _to_unit_length(counts)
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
         return {term: i for i, term in enumerate(self.vocabulary)}
 
 
+FIELD_WEIGHT = 1.0  # the length of all fields together, where the text's is 1
+
+
+def _to_unit_length(rows: csr_matrix) -> None:
+    """In place. It rounds as scikit-learn does: retraining knows a saved model's rows by their bits."""
+    sizes = rows.indptr[1:] - rows.indptr[:-1]
+    filled = sizes > 0
+    squares = np.add.reduceat(np.square(rows.data), rows.indptr[:-1][filled], dtype=np.float64)
+    rows.data /= np.sqrt(squares).repeat(sizes[filled])
+
+
 def fit_featurizer(
-    counts: csr_matrix, terms: pa.Array, ngrams: int, max_vocabulary: int, grow: Featurizer | None = None
+    counts: Named, fields: Fields, options: ReadOptions, grow: Featurizer | None
 ) -> Featurizer:
-    """Keep the terms that are in the most rows. Those of `grow` keep their ids and their weights."""
+    """Keeps the terms that are in the most rows. All that `grow` has keeps its ids and its weights."""
     old = grow or Featurizer([], np.empty(0, np.float32))
-    idf = _transformer().fit(counts).idf_.astype(np.float32)
-    new = np.flatnonzero(positions_in(terms, old.vocabulary) < 0)
-    room = max(max_vocabulary - len(old.vocabulary), 0)
+    encoders = {encoder.column: encoder for encoder in old.encoders}
+    for column, values in fields.items():
+        if values.null_count == len(values):
+            logger.warning(f"No row has a value in the column {column!r}.")
+        elif column not in encoders:
+            encoders[column] = ENCODERS[options.fields[column]].fit(column, values)
+    fitted = Featurizer([], old.idf, options.ngrams, options.word_rule, tuple(encoders.values()))
+    parts = [counts, *fitted._encoded(fields)]
+    terms = pa.concat_arrays([part.names for part in parts])
+    rows_with = np.concatenate([np.bincount(m.indices, minlength=m.shape[1]) for m, _ in parts])
+    idf = np.log(np.float32(counts.matrix.shape[0]) / np.maximum(rows_with, 1).astype(np.float32)) + 1
+    new = np.flatnonzero((positions_in(terms, old.vocabulary) < 0) & (rows_with > 0))
+    room = max(options.max_vocabulary - len(old.vocabulary), 0)
     if len(new) > room:
         logger.warning(
             f"The {len(new) - room:,} rarest terms are left out of the vocabulary. "
-            f"Raise max_vocabulary (now {max_vocabulary:,}) to keep them."
+            f"Raise max_vocabulary (now {options.max_vocabulary:,}) to keep them."
         )
         new = np.sort(new[np.argsort(idf[new], kind="stable")[:room]])
     vocabulary = [*old.vocabulary, *terms.take(new).to_pylist()]
-    return Featurizer(vocabulary, np.concatenate([old.idf, idf[new]]), ngrams)
+    return dataclasses.replace(fitted, vocabulary=vocabulary, idf=np.concatenate([old.idf, idf[new]]))

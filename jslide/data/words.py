@@ -1,12 +1,18 @@
 """Split texts into words and count them.
 
-Saved vocabularies depend on these rules, so a change to them needs a new version of the schema's format.
+Saved vocabularies depend on these rules, so a change to them is a new `word_rule`:
+
+    1  A word is a run of letters and digits, in any case.
+    2  Also: the signs of C++, A+ and C# belong to their word, the four Turkish I's are one letter, and the
+       marks that Arabic and Hebrew may leave out are ignored.
 """
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,17 +23,49 @@ from jslide.io.matrices import make_csr, offsets_of
 
 # Scripts that are written without spaces, and pictographs: each character is a word.
 _STANDS_ALONE = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{So}])"
-_INVISIBLE = r"[\x{ad}\x{200c}-\x{200f}\x{2060}\x{fe00}-\x{fe0f}\x{feff}]"
 _BETWEEN_WORDS = r"[^\x00-\x7f\p{L}\p{N}\p{M}\p{So}]"
-# For each byte: ASCII letters in lower case, other ASCII but digits as a space, and the rest unchanged.
-_FOLD_ASCII = np.array(
-    [b if b > 127 else ord(chr(b).lower() if chr(b).isalnum() else " ") for b in range(256)], np.uint8
+_INVISIBLE = r"\x{ad}\x{200c}-\x{200f}\x{2060}\x{fe00}-\x{fe0f}\x{feff}"
+_ARABIC_MARKS = r"\x{610}-\x{61a}\x{640}\x{64b}-\x{65f}\x{670}\x{6d6}-\x{6dc}\x{6df}-\x{6e8}\x{6ea}-\x{6ed}"
+_HEBREW_MARKS = r"\x{591}-\x{5bd}\x{5bf}\x{5c1}\x{5c2}\x{5c4}\x{5c5}\x{5c7}"
+_MARKED_ALEFS = dict.fromkeys("\u0622\u0623\u0625\u0671", "\u0627")
+_TURKISH_IS = {"\u0131": "i", "i\u0307": "i"}  # the dotless one, and the dotted capital as it is folded
+_SIGN = re.compile(
+    r"""[+\#] (?P<of_word>
+          (?<=[A-Za-z]\+) \+               # C++, and C++11 as two words
+        | (?<=[A-Za-z]\+) (?![A-Za-z0-9])  # GTK+, but not Ctrl+C
+        | (?<=\b[A-Za-z]\#)                # C#, but not issue#12
+    )?""",
+    re.VERBOSE | re.ASCII,
 )
 
 
-def count_terms(texts: Sequence[str], ngrams: int) -> tuple[csr_matrix, pa.Array]:
-    """Counts [texts, terms] of the words and runs of up to `ngrams` words, and the term of each column."""
-    words, rows = _split(texts)
+class Named(NamedTuple):
+    matrix: csr_matrix
+    names: pa.Array  # large strings, one for each column
+
+
+class _Rule(NamedTuple):
+    bytes_to: bytes  # each byte, in lower case if it can be part of a word, and else a space
+    ignored: str
+    respelled: dict[str, str]
+    keeps_signs: bool
+
+
+def _bytes_to(signs: bytes) -> bytes:
+    return bytes(b if b > 127 or chr(b).isalnum() or b in signs else ord(" ") for b in range(256)).lower()
+
+
+_RULES = {
+    1: _Rule(_bytes_to(b""), f"[{_INVISIBLE}]", {}, False),
+    2: _Rule(
+        _bytes_to(b"+#"), f"[{_INVISIBLE}{_ARABIC_MARKS}{_HEBREW_MARKS}]", _TURKISH_IS | _MARKED_ALEFS, True
+    ),
+}
+
+
+def count_terms(texts: Sequence[str], ngrams: int, word_rule: int) -> Named:
+    """Counts [texts, terms] of the words and runs of up to `ngrams` words."""
+    words, rows = _split(texts, _RULES[word_rule])
     terms, term_rows = [words], [rows]
     space = pa.scalar(" ", pa.large_string())
     for length in range(2, min(ngrams, len(words)) + 1):
@@ -41,7 +79,16 @@ def count_terms(texts: Sequence[str], ngrams: int) -> tuple[csr_matrix, pa.Array
     ids = encoded.indices.to_numpy()[np.argsort(rows, kind="stable")]
     counts = make_csr(None, ids, offsets_of(np.bincount(rows, minlength=len(texts))), len(encoded.dictionary))
     counts.sum_duplicates()
-    return counts, encoded.dictionary
+    return Named(counts, encoded.dictionary)
+
+
+def ascii_terms(text: str, ngrams: int, word_rule: int) -> list[str]:
+    """The terms that `count_terms` finds in one ASCII text, for which Arrow's calls outweigh the work."""
+    rule = _RULES[word_rule]
+    words = (
+        (_space_signs(text) if rule.keeps_signs else text).encode().translate(rule.bytes_to).decode().split()
+    )
+    return [" ".join(words[i : i + n]) for n in range(1, ngrams + 1) for i in range(len(words) - n + 1)]
 
 
 def positions_in(terms: pa.Array, known: Sequence[str]) -> np.ndarray:
@@ -50,22 +97,34 @@ def positions_in(terms: pa.Array, known: Sequence[str]) -> np.ndarray:
     return found.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
 
 
-def _split(texts: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
+def _split(texts: Sequence[str], rule: _Rule) -> tuple[pa.Array, np.ndarray]:
     """Every word in order, and the text that each is from."""
-    if all(map(str.isascii, texts)):
+    if not (is_ascii := all(map(str.isascii, texts))):
+        texts = [text if text.isascii() else _fold(text, rule) for text in texts]
+    if rule.keeps_signs:
+        texts = [_space_signs(text) if "+" in text or "#" in text else text for text in texts]
+    if is_ascii:
         array = pa.array(texts, pa.large_string())
     else:
-        array = pa.array([text if text.isascii() else _fold(text) for text in texts], pa.large_string())
-        for pattern, replacement in ((_INVISIBLE, ""), (_BETWEEN_WORDS, " "), (_STANDS_ALONE, r" \1 ")):
+        # A lone surrogate cannot be encoded; it becomes "?" and so parts words.
+        array = pa.array([text.encode(errors="replace") for text in texts], pa.large_string())
+        for pattern, replacement in ((rule.ignored, ""), (_BETWEEN_WORDS, " "), (_STANDS_ALONE, r" \1 ")):
             array = pc.replace_substring_regex(array, pattern, replacement)
     _, offsets, data = array.buffers()
-    folded = pa.py_buffer(_FOLD_ASCII[np.frombuffer(data or b"", np.uint8)])
+    folded = pa.py_buffer(np.frombuffer(rule.bytes_to, np.uint8)[np.frombuffer(data or b"", np.uint8)])
     lists = pc.ascii_split_whitespace(pa.Array.from_buffers(array.type, len(array), [None, offsets, folded]))
     words, rows = lists.flatten(), pc.list_parent_indices(lists).to_numpy()
     filled = pc.binary_length(words).to_numpy() > 0
     return words.filter(filled), rows[filled]
 
 
-def _fold(text: str) -> bytes:
-    # A lone surrogate cannot be encoded; it becomes "?" and so parts words.
-    return unicodedata.normalize("NFKC", text).casefold().encode(errors="replace")
+def _fold(text: str, rule: _Rule) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold()
+    for old, new in rule.respelled.items():
+        text = text.replace(old, new)
+    return text
+
+
+def _space_signs(text: str) -> str:
+    """A sign that belongs to a word ends it, and any other becomes a space."""
+    return _SIGN.sub(lambda found: " " if found["of_word"] is None else found[0] + " ", text)

@@ -15,7 +15,7 @@ import shutil
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,10 +65,11 @@ def cached(paths: Sequence[str], settings: dict[str, Any], parse: Callable[[], E
         digest = _digest(paths) if _is_young(paths) else None
     except OSError:
         return parse()
-    entry = parse()
+    with _messages_kept() as messages:
+        entry = parse()
     with contextlib.suppress(OSError):
         if _stamp(paths) == stamp and (digest is None or _digest(paths) == digest):
-            index = json.dumps({"stamp": stamp, "digest": digest, "facts": entry.facts})
+            index = json.dumps({"stamp": stamp, "digest": digest, "facts": entry.facts, "messages": messages})
             threading.Thread(target=_write, args=(slot, entry.arrays, index), name=_WRITER).start()
     return entry
 
@@ -96,6 +97,23 @@ def make_room(folder: Path, most_bytes: float, most_files: int) -> int:
             with contextlib.suppress(OSError):
                 path.unlink()
     return shutil.disk_usage(folder).free - SPARE_BYTES
+
+
+@contextlib.contextmanager
+def _messages_kept() -> Iterator[list[tuple[int, str]]]:
+    """What this thread logs, so that a doubtful file is warned of in every run, and not just the first."""
+    messages, thread = [], threading.get_ident()
+
+    def keep(record: logging.LogRecord) -> bool:
+        if threading.get_ident() == thread:
+            messages.append((record.levelno, record.getMessage()))
+        return True
+
+    logger.addFilter(keep)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(keep)
 
 
 @functools.cache
@@ -144,6 +162,8 @@ def _load(slot: Path, stamp: list[Any], paths: Sequence[str]) -> Entry | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(slot)  # eviction goes by last use
+    for level, message in index["messages"]:
+        logger.log(level, message)
     return Entry(index["facts"], {name: batch[name].values for name in batch.schema.names})
 
 

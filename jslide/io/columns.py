@@ -1,7 +1,8 @@
-"""Pick the text, label and id columns from a table's header or from the keys of JSON records."""
+"""Pick the text, label, id and other columns from a table's header or from the keys of JSON records."""
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import shlex
@@ -9,8 +10,9 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jslide.io.options import ReadOptions, is_optional
-from jslide.io.records import Columns
+from jslide.errors import DataError
+from jslide.io.options import FIELD_KEYS, LIST_KEYS, ReadOptions, is_optional
+from jslide.io.records import Columns, as_names
 
 LABEL_NAMES = frozenset(
     [
@@ -50,46 +52,75 @@ class ColumnError(Exception):
     """The names at hand do not say which columns to read. The reader adds the file and the line."""
 
 
+@functools.lru_cache(1 << 16)
 def fold(name: str) -> str:
     """A name apart from its letter case, its spacing and any stray byte-order mark."""
     return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def choose_columns(names: Sequence[str], options: ReadOptions, labelled: bool) -> Columns:
+def named_columns(
+    names: Sequence[str], options: ReadOptions, labelled: bool, source: str, line: int | None = None
+) -> Columns:
+    """`choose_columns` for a source whose `names` are certain, as a CSV file's header is not."""
+    try:
+        return choose_columns(names, options, labelled, are_certain=True)
+    except ColumnError as error:
+        raise DataError(str(error), source, line) from None
+
+
+def choose_columns(
+    names: Sequence[str], options: ReadOptions, labelled: bool, are_certain: bool = False
+) -> Columns:
     """Labels are needed only if `labelled`, and ids only if not."""
-    options = _without_absent(names, options)
+    options = without_absent(names, options)
     label = _label_column(names, options) if labelled else None
     key = _find(names, options.id_column, "id_column") if options.id_column and not labelled else None
+    fields = tuple(_find(names, wanted, FIELD_KEYS[kind]) for wanted, kind in options.fields.items())
+    labels = as_names(label or options.label_column)
     if options.text_columns:
         text = [_find(names, wanted, "text_columns") for wanted in options.text_columns]
     else:
-        taken = {"", "id", *(fold(name or "") for name in (label, options.label_column, options.id_column))}
+        taken = {"", "id", *map(fold, (*labels, *fields, options.id_column or ""))}
         others = [
             name for name in names if fold(name) not in taken and (labelled or fold(name) not in LABEL_NAMES)
         ]
         text = [name for name in others if fold(name) in TEXT_NAMES]
         # A lone column is the text only beside a known one: else any line at all would pass for a header.
-        if not text and len(others) == 1 and any(fold(name) for name in names if name not in others):
+        is_header = are_certain or any(fold(name) for name in names if name not in others)
+        if not (text or fields) and len(others) == 1 and is_header:
             text = others
-        if not text:
+        if not (text or fields):
             raise ColumnError(f"cannot tell which of {_listing(names)} hold the text. {_text_remedy(others)}")
         text = [_find(names, name, "text_columns") for name in text]
-    if label in text:
+    if labelled and (both := set(labels) & {*text, *fields}):
         raise ColumnError(
-            f"{label!r} is both the label column and a text column. Take it out of text_columns."
+            f"{min(both)!r} is both a label column and one that gives features. Take it out of "
+            f"{'text_columns' if min(both) in text else 'the others'}."
         )
-    return Columns(tuple(text), label, key)
+    columns = Columns(tuple(text), label, key, fields)
+    known = {"", *map(fold, (*columns.used, options.id_column or ""))}
+    return columns._replace(unused=tuple(name for name in names if fold(name) not in known))
 
 
-def _without_absent(names: Sequence[str], options: ReadOptions) -> ReadOptions:
+def check_present(names: Sequence[str], options: ReadOptions, source: str, line: int) -> None:
+    """Refuses `names` that lack a column which `options` name for labelled rows."""
+    try:
+        for key in ("label_column", *LIST_KEYS):
+            for wanted in as_names(getattr(options, key)):
+                _find(names, wanted, key)
+    except ColumnError as error:
+        raise DataError(str(error), source, line) from None
+
+
+def without_absent(names: Sequence[str], options: ReadOptions) -> ReadOptions:
     """Unsets the optional columns that `names` lack, so that they are detected again or done without."""
     present = set(map(fold, names))
-    if is_optional(options, "text_columns") and not present.issuperset(map(fold, options.text_columns)):
-        options = replace(options, text_columns=())
-    if is_optional(options, "label_column") and fold(options.label_column or "") not in present:
-        options = replace(options, label_column=None)
-    if is_optional(options, "id_column") and fold(options.id_column or "") not in present:
-        options = replace(options, id_column=None)
+    numbers_are_void = not options.header and "1" not in present  # the model's files had no names; this has
+    for key in ("text_columns", "label_column", "id_column"):
+        wanted = set(map(fold, as_names(getattr(options, key))))
+        is_void = numbers_are_void and all(map(str.isdecimal, wanted))
+        if (is_optional(options, key) or is_void) and not present >= wanted:
+            options = replace(options, **{key: getattr(ReadOptions, key)})
     return options
 
 
@@ -103,15 +134,17 @@ def _text_remedy(candidates: Sequence[str]) -> str:
     )
 
 
-def _label_column(names: Sequence[str], options: ReadOptions) -> str:
+def _label_column(names: Sequence[str], options: ReadOptions) -> str | tuple[str, ...]:
     if options.label_column:
-        return _find(names, options.label_column, "label_column")
-    text = set(map(fold, options.text_columns))
-    found = [name for name in names if fold(name) in LABEL_NAMES - text]
+        found = [_find(names, wanted, "label_column") for wanted in as_names(options.label_column)]
+        return found[0] if isinstance(options.label_column, str) else tuple(found)
+    inputs = set(map(fold, (*options.text_columns, *options.fields)))
+    found = [name for name in names if fold(name) in LABEL_NAMES - inputs]
+    found = found or [name for name in names if name == "target_ind"]  # as in the XMC repository's raw text
     if len(found) != 1:
         raise ColumnError(
             f"cannot tell which of {_listing(found or names)} holds the labels. "
-            "Name it with --set label_column=NAME."
+            "Name it with --set label_column=NAME, or list one 0/1 column a label: 'label_column=[a,b]'."
         )
     return found[0]
 

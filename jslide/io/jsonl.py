@@ -1,107 +1,118 @@
-"""JSON Lines: one object a line, with named text and label fields."""
+"""JSON records: one object a line, or an array of them."""
 
 from __future__ import annotations
 
+import itertools
 import json
+import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from jslide.errors import DataError
-from jslide.io.columns import ColumnError, choose_columns, fold
-from jslide.io.options import ReadOptions, is_optional
-from jslide.io.records import Columns, Records, decode_json, split_labels
-from jslide.io.streams import Lines, TextFile
+from jslide.io import streams
+from jslide.io.cells import Cells
+from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, check_present, fold, named_columns, without_absent
+from jslide.io.options import ReadOptions
+from jslide.io.records import Columns, as_names
+from jslide.io.streams import TextFile
 
-_REMEDY = "JSON Lines has one whole object on each line; `jq -c '.[]'` turns a JSON array into that."
+logger = logging.getLogger("jslide")
+
+# Numbers stay as they were written, so that the tag 1.10 is not the tag 1.1.
+DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word
+)
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+_REMEDY = "Write one whole object on each line, or one array of objects."
 
 
-class JsonLinesReader:
-    """The fields are chosen from the keys of the first block, so a record may leave some out."""
+def read_json(file: TextFile, options: ReadOptions, labelled: bool) -> Iterator[Cells]:
+    """A record may leave keys out, so any block may be the first to have one."""
+    spellings: dict[str, list[str]] = {}  # of each key so far, by its folded form
+    columns, first_line = None, 1
+    for objects, lines in _objects(file, None if labelled else (*options.text_columns, "text")[0]):
+        new = []
+        for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
+            if key not in (known := spellings.setdefault(fold(key), [])):
+                new += [key] * (not known or key in options.fields)
+                known.append(key)
+        if columns is None:
+            first_line, trained, options = lines[0], options.text_columns, without_absent(new, options)
+            columns = _first_columns(new, options, labelled, file.name, first_line)
+            wanted = set() if options.text_columns else TEXT_NAMES | set(map(fold, trained))
+        if labelled and not options.label_column:
+            for key in new:
+                if fold(key) in LABEL_NAMES and key not in columns.used:
+                    line = next(line for line, record in zip(lines, objects, strict=True) if key in record)
+                    named_columns([*columns.used, key], options, labelled, file.name, line)  # raises
+        taken = set(map(fold, (*columns.used, options.id_column or "")))
+        late = [key for key in new if fold(key) in wanted and fold(key) not in taken]
+        columns = columns._replace(text=(*columns.text, *late))
+        keys = {
+            name: [name, *(k for k in spellings.get(fold(name), []) if k not in columns.used)]
+            for name in columns.used
+        }
+        yield Cells(columns, {name: _cells(objects, keys[name]) for name in keys}, len(objects), lines)
+    if columns and labelled:
+        check_present([keys[0] for keys in spellings.values()], options, file.name, first_line)
+    elif columns and (absent := [name for name in columns.used if fold(name) not in spellings]):
+        logger.warning(f"{file.name}: no record has {absent}, so they count as missing.")
 
-    def __init__(self, file: TextFile, options: ReadOptions, labelled: bool) -> None:
-        self._file, self._options, self._labelled = file, options, labelled
-        self.columns = Columns()
 
-    def __iter__(self) -> Iterator[Records]:
-        for block in self._file:
-            objects = list(self._objects(block))
-            if objects and not self.columns.text:
-                self._choose(objects)
-            records = Records()
-            for line, record in objects:
-                try:
-                    self._add(records, record)
-                except ColumnError as error:
-                    raise DataError(str(error), self._file.name, line) from None
-            yield records
+def _first_columns(keys: list[str], options: ReadOptions, labelled: bool, name: str, line: int) -> Columns:
+    """Keys that the options name are awaited, unless the records have none of those that give features."""
+    present = set(map(fold, keys))
+    inputs = [*options.text_columns, *options.fields]
+    labels = as_names(options.label_column) if labelled else ()
+    awaited = [key for key in dict.fromkeys([*inputs, *labels]) if fold(key) not in present]
+    if options.text_columns and set(inputs) <= set(awaited):
+        awaited = []
+    return named_columns([*keys, *awaited], options, labelled, name, line)
 
-    def _objects(self, block: Lines) -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in enumerate(self._file.decode(block).split("\n"), block.first):
-            if not (line := line.strip().lstrip("\ufeff")):
+
+def _cells(objects: list[dict[str, Any]], keys: list[str]) -> list[Any]:
+    if len(keys) == 1:
+        return [record.get(keys[0]) for record in objects]
+    return [next((record[key] for key in keys if key in record), None) for record in objects]
+
+
+def _objects(file: TextFile, text_key: str | None) -> Iterator[tuple[list[dict[str, Any]], list[int]]]:
+    """Each block's objects and their lines. With a `text_key`, a string in an array is a record too."""
+    text, line, in_array, fault = "", 1, False, None
+    for block in file:
+        line, text = line if text else block.first, text + file.decode(block)
+        objects, lines, at, counted, fault = [], [], 0, 0, None
+        while (at := _BETWEEN_RECORDS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            line, counted = line + text.count("\n", counted, at), at
+            if text[at] == ("]" if in_array else "["):
+                in_array, at = not in_array, at + 1
                 continue
             try:
-                record = decode_json(line)
+                record, at = DECODER.raw_decode(text, at)
             except json.JSONDecodeError as error:
-                cause = f"{line[:40]!r} is not valid JSON ({error.msg}: column {error.colno}). {_REMEDY}"
-                raise DataError(cause, self._file.name, number) from None
+                fault = DataError(_invalid(text, at, error), file.name, line)
+                if text[error.pos :].strip() or len(text) - at > streams.MAX_LINE_BYTES:
+                    raise fault from None
+                break  # the record goes on in the next block
             except RecursionError:
-                raise DataError(
-                    "the JSON is nested too deeply. Flatten it.", self._file.name, number
-                ) from None
+                raise DataError("the JSON is nested too deeply. Flatten it.", file.name, line) from None
             if not isinstance(record, dict):
-                raise DataError(f"the line is not a JSON object. {_REMEDY}", self._file.name, number)
-            yield number, record
-
-    def _choose(self, objects: list[tuple[int, dict[str, Any]]]) -> None:
-        spellings = dict.fromkeys(key for _, record in objects for key in record)
-        keys = {fold(key): key for key in reversed(spellings)}
-        names = [key for key in spellings if keys[fold(key)] == key]
-        absent = [name for name in self._options.text_columns if fold(name) not in keys]
-        # A pipe's first block may be one record, which need not have every text field.
-        awaited = absent if not self._labelled and len(absent) < len(self._options.text_columns) else []
-        if not is_optional(self._options, "text_columns"):
-            names, awaited = names + awaited, []
-        try:
-            columns = choose_columns(names, self._options, self._labelled)
-        except ColumnError as error:
-            raise DataError(str(error), self._file.name, objects[0][0]) from None
-        self.columns = columns._replace(text=(*columns.text, *awaited))
-
-    def _add(self, records: Records, record: dict[str, Any]) -> None:
-        text = " ".join(part for key in self.columns.text for part in _strings(_get(record, key), key))
-        labels: list[str] = []
-        if key := self.columns.label:
-            value = _get(record, key)
-            if isinstance(value, str):
-                labels = split_labels(value, self._options.label_separator)
-            else:
-                labels = list(filter(None, map(str.strip, _strings(value, key))))
-            _check_unicode("".join(labels), key)
-        if key := self.columns.id:
-            if not isinstance(value := _get(record, key), str):
-                raise ColumnError(f"the record has no string or number under {key!r}. Give it an id.")
-            _check_unicode(value, key)
-            records.ids.append(value)
-        records.add(text, labels)
+                if not (text_key and in_array and text[counted] == '"'):
+                    raise DataError(
+                        f"{text[counted:at][:40]!r} is not a JSON object. {_REMEDY}", file.name, line
+                    )
+                record = {text_key: record}
+            objects.append(record)
+            lines.append(line)
+        text = text[at:]
+        if objects:
+            yield objects, lines
+    if fault or in_array:
+        raise fault or DataError("the JSON array is never closed. Was the file cut short?", file.name, line)
 
 
-def _get(record: dict[str, Any], key: str) -> Any:
-    if key in record:
-        return record[key]
-    return next((value for other, value in record.items() if fold(other) == fold(key)), None)
-
-
-def _strings(value: Any, key: str) -> list[str]:
-    if isinstance(value, str):
-        return [value]
-    items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
-    if any(isinstance(item, list | dict) for item in items):
-        raise ColumnError(f"{key!r} holds nested data. Make it a string, a number or a flat list of them.")
-    return [item if isinstance(item, str) else json.dumps(item) for item in items]
-
-
-def _check_unicode(text: str, key: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ColumnError(f"{key!r} holds half of a \\u surrogate pair. Mend or remove the escape.") from None
+def _invalid(text: str, start: int, error: json.JSONDecodeError) -> str:
+    shown, below = text[start : start + 40].partition("\n")[0], text.count("\n", start, error.pos)
+    place = f"{below} lines on" if below > 1 else "on the next line" if below else f"column {error.colno}"
+    return f"the record {shown!r} is not valid JSON ({error.msg.removesuffix(' at')}: {place}). {_REMEDY}"

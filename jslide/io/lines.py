@@ -1,45 +1,114 @@
-"""One text a line: plain, or with fastText's `__label__name` words anywhere in it."""
+"""One text a line: plain, with fastText's `__label__name` words in it, or with a file of labels beside it."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+import logging
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from jslide.errors import DataError
+from jslide.errors import DataError, counted
+from jslide.io.cells import Cells, as_records
+from jslide.io.options import ReadOptions
+from jslide.io.pairs import is_binary, marked_labels, read_binary
 from jslide.io.records import Columns, Records
-from jslide.io.streams import TextFile
+from jslide.io.streams import Lines, TextFile, display_name
 
-# The look-behind comes after the prefix so that the search can skip ahead to it.
-LABEL = re.compile(r"__label__(?<![^\s\ufeff]__label__)(\S*)")
+logger = logging.getLogger("jslide")
 
-
-class PlainReader:
-    columns = Columns()
-
-    def __init__(self, file: TextFile) -> None:
-        self._file = file
-
-    def __iter__(self) -> Iterator[Records]:
-        for block in self._file:
-            texts = self._file.decode(block).split("\n")[:-1]
-            yield Records(texts, label_counts=[0] * len(texts))
+# fastText parts words at ASCII blanks only. The look-behind comes after the prefix so that the search can
+# skip ahead to it.
+LABEL = re.compile(r'__label__(?<![^\s\ufeff,;"]__label__)(\S*)', re.ASCII)
+_LABEL_IN_CSV = re.compile(r'__label__(?<![^\s\ufeff,;"]__label__)([^\s,;"]*)', re.ASCII)
+_LISTED = re.compile(r'[,;"]+(?:__label__|$)')
+_DOUBTFUL = re.compile(r'__label__(?:(?<=[^\s\ufeff]__label__)|\S*[,;"])', re.ASCII)
 
 
-class FastTextReader:
-    columns = Columns()
+def read_plain(file: TextFile) -> Iterator[Records]:
+    return (Records(_lines(file, block)) for block in file)
 
-    def __init__(self, file: TextFile, labelled: bool) -> None:
-        self._file, self._labelled = file, labelled
 
-    def __iter__(self) -> Iterator[Records]:
-        for block in self._file:
-            records = Records()
-            for number, line in enumerate(self._file.decode(block).split("\n")[:-1], block.first):
-                parts = LABEL.split(line)
-                labels = parts[1::2] if self._labelled else []
-                if "" in labels:
-                    cause = "'__label__' has no name after it. Write it as __label__name, with no space."
-                    raise DataError(cause, self._file.name, number)
-                if not self._labelled or line.strip():
-                    records.add(" ".join(parts[::2]), labels)
-            yield records
+def read_fasttext(file: TextFile, labelled: bool, is_csv: bool) -> Iterator[Records]:
+    """`is_csv` if the file's name says that commas part its cells."""
+    pattern, warned = _LABEL_IN_CSV if is_csv else LABEL, is_csv or not labelled
+    for block in file:
+        records, text = Records(), file.decode(block)
+        doubt = _DOUBTFUL.search(text)
+        if doubt and not warned:
+            warned, line = True, block.first + text.count("\n", 0, doubt.start())
+            logger.warning(
+                f"{file.name}, line {line}: a __label__ touches punctuation or other text. Commas, "
+                "semicolons and quotes around a label are dropped, and those inside it stay. Part labels "
+                "and text by spaces."
+            )
+        for number, row in enumerate(text.split("\n")[:-1], block.first):
+            parts = pattern.split(row)
+            labels = parts[1::2] if labelled else []
+            if "" in labels:
+                cause = "'__label__' has no name after it. Write it as __label__name, with no space."
+                raise DataError(cause, file.name, number)
+            if doubt:
+                labels = [name for label in labels for name in _unlisted(label)]
+            if not labelled or row.strip():
+                records.texts.append(" ".join(parts[::2]))
+                records.add_labels(labels)
+        yield records
+
+
+def _unlisted(label: str) -> list[str]:
+    """The names in "a,__label__b,". A label that is only punctuation stays."""
+    return list(filter(None, _LISTED.split(label))) or [label]
+
+
+def read_with_labels(file: TextFile, labels_path: str, options: ReadOptions) -> Iterator[Records]:
+    """Line n of `file` has the labels in line n of `labels_path`, or in row n if that is a matrix."""
+    name = display_name(labels_path)
+    for records in as_records(_side_by_side(file, labels_path, options), options, name):
+        yield dataclasses.replace(records, columns=Columns())
+
+
+def _side_by_side(file: TextFile, labels_path: str, options: ReadOptions) -> Iterator[Cells]:
+    columns, cells = Columns(("text",), "labels"), _label_cells(labels_path, options)
+    texts = labels = filled_texts = 0
+    for block in file:
+        lines = _lines(file, block)
+        found = list(itertools.islice(cells, len(lines)))
+        filled = (block.first + i for i in reversed(range(len(lines))) if lines[i].strip())
+        texts, labels, filled_texts = texts + len(lines), labels + len(found), next(filled, filled_texts)
+        numbers = range(block.first, block.first + len(found))
+        yield Cells(columns, {"text": lines[: len(found)], "labels": found}, len(found), numbers)
+    spare = [cell != "" for cell in cells]
+    if filled_texts > labels or any(spare):  # blank lines may end either file
+        raise DataError(
+            f"it has {counted(labels + len(spare), 'row')}, but {file.name} has {counted(texts, 'line')}. "
+            "Each text needs one line, and so do its labels.",
+            display_name(labels_path),
+        )
+
+
+def _label_cells(path: str, options: ReadOptions) -> Iterator[Any]:
+    if is_binary(path, options):
+        matrix = marked_labels(read_binary(path), path)
+        yield from (matrix.indices[start:end] for start, end in itertools.pairwise(matrix.indptr))
+        return
+    with TextFile(path, options.encoding) as file:
+        for block in file:
+            lines = [line.strip() for line in _lines(file, block)]
+            if block.first == 1:
+                _suggest_blank(lines, options.label_separator, file.name)
+            yield from (LABEL.findall(line) if line.startswith("__label__") else line for line in lines)
+
+
+def _suggest_blank(lines: list[str], separator: str, name: str) -> None:
+    spaced = [line for line in lines if len(line.split()) > 1 and not line.startswith(tuple("[{(<_"))]
+    if 4 * len(spaced) > len(lines) and not any(separator in line for line in lines):
+        logger.warning(
+            f"{name}: no line has more than one label, and many labels hold blanks, such as "
+            f"{spaced[0][:60]!r}. If blanks part them, use --set 'label_separator= '."
+        )
+
+
+def _lines(file: TextFile, block: Lines) -> list[str]:
+    return file.decode(block).split("\n")[:-1]

@@ -1,4 +1,4 @@
-"""Layouts with features and labels in two files: PECOS's .npz matrices, and trn_X_Xf.txt with trn_X_Y.txt."""
+"""Layouts with two files: finding the second, and reading a pair of matrices, binary or text."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from scipy import sparse
 
 from jslide.errors import DataError
 from jslide.io.arrays import as_features
+from jslide.io.formats import holds_plain_lines
 from jslide.io.matrices import Numbered, keep_values, row_of
 from jslide.io.options import ReadOptions
 from jslide.io.streams import TextFile, check_file, is_regular
@@ -22,7 +23,8 @@ _SIBLINGS = (
     (r"(?<![A-Za-z])X(?![A-Za-z])", "Y"),
     (r"(?<![A-Za-z])[Xx](?![A-Za-z])", "y"),
     (r"^X\.(\w+)\..*$", r"Y.\1.npz"),  # X.trn.tfidf.npz and X.trn.npy go with Y.trn.npz
-    (r"features", "labels"),
+    (r"(?<![A-Za-z])X(t|v|te|tr|test|train)(?![A-Za-z])", r"Y\1"),
+    (r"features|(raw_)?texts?", "labels"),
 )
 # A COO or CSC file can claim any number of rows at no cost, and converting it allocates for each.
 _MAX_EMPTY_ROWS = 50_000_000
@@ -47,9 +49,11 @@ def labelled_paths(source: str, options: ReadOptions) -> tuple[str, ...]:
     """The one or two files that hold the rows and their labels."""
     features, labels = split_source(source)
     check_file(features)
-    if labels is None and (is_binary(features, options) or _is_split(features, options)):
-        labels = next(filter(os.path.isfile, _siblings(features)), None)
-        if labels is None:
+    if labels is None:
+        beside = next(filter(os.path.isfile, _siblings(features)), None)
+        is_matrix = is_binary(features, options) or _is_split(features, options)
+        labels = beside if is_matrix or (beside and _is_plain(features, options)) else None
+        if is_matrix and labels is None:
             raise DataError(
                 "this is one matrix, and no file of labels was found beside it (such as Y.trn.npz for "
                 "X.trn.npz, or trn_X_Y.txt for trn_X_Xf.txt). Give both files, as FEATURES,LABELS.",
@@ -63,8 +67,15 @@ def _is_split(path: str, options: ReadOptions) -> bool:
     if options.format != "auto" or not is_regular(path):
         return options.format == "split"
     with TextFile(path, options.encoding) as file:
-        header = parse_header(first_content(file.head()))
+        header = None if file.arrow_format() else parse_header(first_content(file.head()))
     return header is not None and header.labels is None
+
+
+def _is_plain(path: str, options: ReadOptions) -> bool:
+    if not is_regular(path):
+        return False
+    with TextFile(path, options.encoding) as file:
+        return holds_plain_lines(file, options)
 
 
 def _siblings(path: str) -> list[str]:
@@ -76,33 +87,41 @@ def _siblings(path: str) -> list[str]:
     return [os.path.join(place, other) for place in folders for other in names]
 
 
-def read_pair(features_path: str, labels_path: str, options: ReadOptions) -> Numbered:
+def read_pair(source: str | TextFile, labels_path: str, options: ReadOptions) -> Numbered:
+    """`source` is the features' path, or their file if that is open already."""
     check_file(labels_path)
-    features, feature_line = _read_matrix(features_path, options)
+    features, feature_line = _read_matrix(source, options)
     labels, label_line = _read_matrix(labels_path, options)
     if features.shape[0] != labels.shape[0]:
         raise DataError(
-            f"it has {labels.shape[0]} rows, but {features_path} has {features.shape[0]}. "
+            f"it has {labels.shape[0]} rows, but {getattr(source, 'name', source)} has {features.shape[0]}. "
             "Both files must come from the same split.",
             labels_path,
         )
+    return features, marked_labels(labels, labels_path), True, feature_line, label_line
+
+
+def marked_labels(labels: sparse.csr_matrix, path: str) -> sparse.csr_matrix:
+    """1 where `labels` is positive."""
     if (negative := labels.data < 0).any():
         raise DataError(
             f"row {row_of(labels, negative.argmax())} (from 0) has a negative value. A label is marked by a "
             "positive one; are the files in the order FEATURES,LABELS?",
-            labels_path,
+            path,
         )
     labels = keep_values(labels, labels.data > 0, labels.shape[1])
     labels.data[:] = 1
-    return features, labels, True, feature_line, label_line
+    return labels
 
 
-def _read_matrix(path: str, options: ReadOptions) -> tuple[sparse.csr_matrix, int | None]:
-    if is_binary(path, options):
-        return read_binary(path), None
-    with TextFile(path, options.encoding) as file:
-        matrix, _, _, line, _ = XmcReader(file, one_matrix=True).read()
-    return matrix, line
+def _read_matrix(source: str | TextFile, options: ReadOptions) -> tuple[sparse.csr_matrix, int | None]:
+    if isinstance(source, TextFile):
+        matrix, _, _, line, _ = XmcReader(source, one_matrix=True).read()
+        return matrix, line
+    if is_binary(source, options):
+        return read_binary(source), None
+    with TextFile(source, options.encoding) as file:
+        return _read_matrix(file, options)
 
 
 def read_binary(path: str) -> sparse.csr_matrix:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import os
 import re
@@ -10,8 +11,7 @@ import select
 import stat
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,18 +23,25 @@ STDIN = "-"
 # Large enough that a thread seldom needs the GIL, small enough that 16 threads' scratch arrays stay modest.
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 16 << 20
+HEAD_BYTES = 1 << 16  # that tell a file's format, unless a pipe has yet to send them
+MAX_BLANK_LINES = 2_000_000  # in a row: twice what a spreadsheet can have
 # How long a pipe may take to fill a block before what has come is passed on.
 PIPE_WAIT_SECONDS = 0.02
 
 _START_BYTES = 4 << 20  # that tell a file's encoding and line ends
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_ARROW_MAGIC = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0|\xff{4}"}
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    rb"PAR1\x15": "a Parquet file. Export it as CSV or JSON Lines",
+    b"|".join(_ARROW_MAGIC.values()): "a Parquet or Arrow file. Give it alone, with format=auto",
+    rb"FEA1\0": "a Feather file of version 1. Save it again as version 2, or as Parquet",
     rb"\x93NUMPY": "a NumPy array. Pass it to SlideClassifier, or save features and labels as two .npz files",
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and name a file inside",
 }
+JSON_ARRAY = re.compile(rb'\s*\[\s*\{\s*["}]')
+# Up to the last comma between two objects. No JSON string can hold this, since its quote starts a key.
+_TO_LAST_RECORD = re.compile(rb'(?s).*\},(?= ?\{"[^\s,:\]}])')
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -82,22 +89,54 @@ class TextFile:
         self.name = display_name(self.path)
         self.encoding = self._codec = encoding
         check_file(self.path)
+        self._open = contextlib.ExitStack()
+        self._is_live = self._can_seek = False
         self._blocks = self._read()
         self._seen: list[Lines] = []
 
     def __enter__(self) -> TextFile:
+        try:
+            self._open_stream()
+        except BaseException:
+            self._open.close()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self._blocks.close()
+        self._open.close()
 
     def __iter__(self) -> Iterator[Lines]:
         while self._seen:
             yield self._seen.pop(0)
         yield from self._blocks
 
+    def _open_stream(self) -> None:
+        with self._faults_explained():
+            # Opened by its descriptor, so that xopen goes by the content and not by the name.
+            source = self._open.enter_context(
+                sys.stdin.buffer if self.path == STDIN else os.fdopen(os.open(self.path, _READ), "rb")
+            )
+            stream: Any = xopen(source, "rb", threads=0)
+            if stream is source:
+                self._is_live, self._can_seek = not source.seekable(), source.seekable()
+            stream = (
+                stream if self._is_live else self._open.enter_context(io.BufferedReader(stream, _START_BYTES))
+            )
+            self.stream, self._start = stream, stream.peek()  # the bytes, decompressed
+
+    def arrow_format(self) -> str | None:
+        """Either "parquet" or "arrow" if the file starts as those do. They are read from `stream`."""
+        return next((name for name, magic in _ARROW_MAGIC.items() if re.match(magic, self._start)), None)
+
+    def seekable(self) -> Any:
+        """`stream`, for a format that is read from its end. A pipe is held in memory."""
+        with self._faults_explained():
+            return self.stream if self._can_seek else io.BytesIO(self.stream.read())
+
     def head(self, at_least: int = 1) -> bytes:
         """The first lines: `at_least` bytes of them, if the file has so many."""
+        at_least = at_least if self._is_live else max(at_least, HEAD_BYTES)
         size = sum(len(block.data) for block in self._seen)
         while size < at_least and (block := next(self._blocks, None)):
             self._seen.append(block)
@@ -121,9 +160,13 @@ class TextFile:
         return text
 
     def _read(self) -> Generator[Lines, None, None]:
+        with self._faults_explained():
+            yield from _without_endless_blanks(_whole_lines(self._chunks(), self.name), self.name)
+
+    @contextlib.contextmanager
+    def _faults_explained(self) -> Iterator[None]:
         try:
-            with ExitStack() as stack:
-                yield from _whole_lines(self._chunks(stack.enter_context), self.name)
+            yield
         except DataError:
             raise
         except UnicodeError:
@@ -135,22 +178,15 @@ class TextFile:
                 f"the compressed data is damaged or cut short ({error}). Fetch the file again.", self.name
             ) from None
 
-    def _chunks(self, closed_later: Callable[[Any], Any]) -> Iterator[bytes]:
+    def _chunks(self) -> Iterator[bytes]:
         """UTF-8, with line feeds. A plain pipe is passed on as it comes."""
-        # Opened by its descriptor, so that xopen goes by the content and not by the name.
-        source = closed_later(
-            sys.stdin.buffer if self.path == STDIN else os.fdopen(os.open(self.path, _READ), "rb")
-        )
-        stream: Any = xopen(source, "rb", threads=0)
-        is_live = stream is source and not source.seekable()
-        stream = stream if is_live else closed_later(io.BufferedReader(stream, _START_BYTES))
-        start = stream.peek()
+        stream, start, is_live = self.stream, self._start, self._is_live
         for magic, kind in _NOT_TEXT.items():
             if re.match(magic, start):
                 raise DataError(f"this is not a text file: it is {kind}.", self.name)
         marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
         self._codec = next(marked, "utf-8" if _is_plainly_utf8(start) else codecs.lookup(self.encoding).name)
-        has_returns_alone = b"\n" not in start and b"\r" in start.rstrip(b"\r")  # as from Excel for Mac
+        has_returns_alone = _has_returns_alone(start)
         if start.startswith(codecs.BOM_UTF8):
             stream.read(len(codecs.BOM_UTF8))
         if self._codec.startswith("utf-8") and not has_returns_alone:
@@ -158,7 +194,7 @@ class TextFile:
             return
         # A byte that the encoding lacks is passed on, so that `decode` can give its line.
         newline = None if has_returns_alone else "\n"
-        stream = closed_later(io.TextIOWrapper(stream, self._codec, "surrogateescape", newline))
+        stream = self._open.enter_context(io.TextIOWrapper(stream, self._codec, "surrogateescape", newline))
         while text := (stream.readline if is_live else stream.read)(BLOCK_BYTES):
             yield text.encode(errors="surrogateescape")
 
@@ -193,6 +229,14 @@ def _has_more(stream: Any, deadline: float) -> bool:
         return False
 
 
+def _has_returns_alone(start: bytes) -> bool:
+    """Whether lines end as Excel for Mac ends them. It puts line feeds only inside quoted cells."""
+    if b"\r" not in start.partition(b"\n")[0].rstrip(b"\r\0"):
+        return False
+    outside = b"".join(start.split(b'"')[::2])
+    return b"\n" not in start or outside.count(b"\r") > 2 * outside.count(b"\n")
+
+
 def _is_plainly_utf8(chunk: bytes) -> bool:
     """Valid multi-byte UTF-8 is no accident, so a model trained on a cp1252 file still reads UTF-8 ones."""
     try:
@@ -203,9 +247,15 @@ def _is_plainly_utf8(chunk: bytes) -> bool:
 
 def _whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[Lines]:
     open_line: list[bytes | memoryview] = []
-    open_size, line = 0, 1
+    open_size, line, is_array = 0, 1, None
     for chunk in chunks:
         end = chunk.rfind(b"\n") + 1
+        is_array = bool(JSON_ARRAY.match(chunk)) if is_array is None else is_array
+        # An array may be one huge line, so that is cut between records.
+        is_huge = is_array and not end and open_size + len(chunk) >= BLOCK_BYTES
+        if is_huge and (found := _TO_LAST_RECORD.match(chunk)):
+            yield Lines(b"".join([*open_line, found[0], b"\n"]), line)
+            open_line, open_size, chunk = [], 0, chunk[found.end() :]
         # Only a line that spans chunks can be too long, since a chunk is far below the limit.
         if open_size + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
             raise DataError(
@@ -223,3 +273,15 @@ def _whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[Lines]:
         open_size += len(chunk) - end
     if open_size:
         yield Lines(b"".join([*open_line, b"\n"]), line)
+
+
+def _without_endless_blanks(blocks: Iterator[Lines], name: str) -> Iterator[Lines]:
+    """A small compressed file can hold billions of blank lines, which would take hours to skip."""
+    size = lines = 0
+    for block in blocks:
+        is_blank = block.data.isspace()
+        size, lines = (size + len(block.data), lines + block.data.count(b"\n")) if is_blank else (0, 0)
+        if lines > MAX_BLANK_LINES or size > 2 * MAX_LINE_BYTES:
+            cause = f"{lines:,} lines in a row are blank here. Is this the right file? If so, remove them."
+            raise DataError(cause, name, block.first)
+        yield block

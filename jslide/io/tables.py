@@ -3,113 +3,25 @@
 from __future__ import annotations
 
 import csv
-import io
-import itertools
 import logging
-import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from jslide.errors import DataError, counted
 from jslide.io import streams
-from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, ColumnError, choose_columns, fold
+from jslide.io.cells import Cells
+from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, fold
+from jslide.io.headers import (
+    DELIMITERS,
+    EXCEL_DELIMITER,
+    HEADER_SEARCH_LINES,
+    TableHeader,
+    find_header,
+    split_lines,
+)
 from jslide.io.options import ReadOptions
-from jslide.io.records import Columns, Records, split_labels
 from jslide.io.streams import TextFile
 
 logger = logging.getLogger("jslide")
-
-DELIMITERS = ",\t;|"
-HEADER_SEARCH_LINES = 30
-_EXCEL_DELIMITER = re.compile(r'"?sep=([^"\r\n])"?\s*', re.IGNORECASE)
-
-
-class TableHeader(NamedTuple):
-    line: int
-    last_line: int  # a quoted name may span lines
-    names: list[str]
-    delimiter: str
-    columns: Columns
-
-
-def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-
-
-def _lines(text: str) -> list[str]:
-    return io.StringIO(text.replace("\r\n", "\n"), newline="\n").readlines()
-
-
-def _first_lines(head: bytes) -> list[str]:
-    return _lines(head[: 1 << 20].decode(errors="replace"))[:HEADER_SEARCH_LINES]
-
-
-def find_header(head: bytes, options: ReadOptions, labelled: bool) -> TableHeader:
-    """The earliest row, under any delimiter, that names the columns needed. Else raises `DataError`."""
-    lines = _first_lines(head)
-    stated = _EXCEL_DELIMITER.fullmatch(lines[0]) if lines else None
-    delimiters = options.delimiter or (
-        stated[1] if stated else "\t" if options.format == "tsv" else DELIMITERS
-    )
-    known = (
-        LABEL_NAMES
-        | TEXT_NAMES
-        | {fold(name) for name in (*options.text_columns, options.label_column) if name}
-    )
-    found: list[TableHeader] = []
-    nearest, fault = (-1, 0, False), DataError("the file has no header row. Add one that names the columns.")
-    for delimiter, start in itertools.product(delimiters, range(bool(stated), len(lines))):
-        # Each line starts afresh, so that a stray quote in a title cannot swallow the header.
-        try:
-            row = next(_reader(lines[start:], delimiter))
-        except csv.Error:
-            continue
-        names = [name.strip() for name in row]
-        if not any(names):
-            continue
-        try:
-            last_line = start + 1 + sum(name.count("\n") for name in row)
-            found.append(
-                TableHeader(start + 1, last_line, names, delimiter, choose_columns(names, options, labelled))
-            )
-        except ColumnError as error:
-            likeness = (sum(fold(name) in known for name in names), -start, len(names) > 1)
-            if likeness > nearest:
-                hint = (
-                    ""
-                    if likeness[0]
-                    else " If that is no header, add one; if it is split wrongly, set delimiter."
-                )
-                nearest, fault = likeness, DataError(f"{error}{hint}", line=start + 1)
-    best = min(found, key=lambda header: (header.line, -len(header.names)), default=None)
-    if best is None:
-        raise fault
-    # A faulty header above must not be passed over for a row of data that happens to hold a column's name.
-    if nearest[0] > sum(fold(name) in known for name in best.names) and 1 - nearest[1] < best.line:
-        raise fault
-    return best
-
-
-def looks_like_table(head: bytes, options: ReadOptions, labelled: bool) -> bool:
-    """For a file whose name says nothing. A sentence with a comma in it must not pass for a header."""
-    try:
-        header = find_header(head, options, labelled)
-        rows = [row for row in _reader(_first_lines(head)[header.last_line :], header.delimiter) if row]
-    except (DataError, csv.Error):
-        return False
-    if labelled:
-        return True
-    others = {fold(name) for name in header.names if name not in header.columns.text}
-    if others & {
-        "id",
-        *LABEL_NAMES,
-        *(fold(name) for name in (options.label_column, options.id_column) if name),
-    }:
-        return True
-    width = len(header.names)
-    return len(header.columns.text) > 1 or (
-        width > 1 and bool(rows) and all(len(row) == width for row in rows[:10])
-    )
 
 
 class TableReader:
@@ -118,8 +30,9 @@ class TableReader:
         # The limit is the whole process's, so it is only ever raised.
         csv.field_size_limit(max(csv.field_size_limit(), 2 * streams.MAX_LINE_BYTES))
         self._header = self._find_header()
-        self.columns = self._header.columns
         self._warned_of_quote = False
+        if not options.header:
+            self._warn_if_header(file.head())
 
     def _find_header(self) -> TableHeader:
         head = self._file.head()
@@ -134,45 +47,83 @@ class TableReader:
                     raise DataError(error.cause, self._file.name, error.line) from None
                 head = more
 
-    def __iter__(self) -> Iterator[Records]:
-        names, columns, separator = self._header.names, self.columns, self._options.label_separator
-        text_at = [names.index(name) for name in columns.text]
-        label_at, id_at = (None if name is None else names.index(name) for name in columns[1:])
-        width, needed = len(names), 1 + max(*text_at, label_at or 0, id_at or 0)
+    def __iter__(self) -> Iterator[Cells]:
+        names, columns = self._header.names, self._header.columns
+        places = {name: names.index(name) for name in columns.used}
+        width, needed = len(names), 1 + max(places.values())
+        named = max(at for at, name in enumerate(names, 1) if name)
+        # A cheap first test for a header that is repeated, perhaps in another order.
+        last_cells = {
+            case(name)
+            for name in names
+            if self._header.line
+            for case in (str, str.lower, str.upper, str.title)
+        }
         # With no id to join on, predictions line up with the input by position alone.
-        keep_empty = not self._labelled and id_at is None
-        empty_rows = 0
+        keep_empty = not self._labelled and columns.id is None
+        empty_rows, may_overflow = 0, named < width
         for rows in self._rows():
-            records = Records()
+            cells, lines = list[str](), list[int]()  # flat, since a list a row would keep the collector busy
             for line, row in rows:
                 if not "".join(row).strip():
-                    if keep_empty and len(row) >= width - (width == 1):
-                        empty_rows += 1
-                        records.add("", [])
-                    continue
-                if width == 1:
+                    if not (keep_empty and len(row) >= width - (width == 1)):
+                        continue
+                    empty_rows, row = empty_rows + 1, [""] * width
+                elif width == 1:
                     row = [" ".join(row)]  # a lone column needs no quotes around its commas
-                elif len(row) != width and (len(row) < needed or "".join(row[width:]).strip()):
-                    raise self._ragged(line, row)
-                elif row == names:  # files joined end to end repeat their header
+                elif len(row) != width:
+                    if len(row) < needed or "".join(row[width:]).strip():
+                        raise self._ragged(line, row)
+                    row = (row + [""] * width)[:width]
+                if width > 1 and row[-1].strip() in last_cells and self._is_header(line, row):
                     continue
-                labels = [] if label_at is None else split_labels(row[label_at], separator)
-                records.add(" ".join([row[at] for at in text_at]), labels)
-                if id_at is not None:
-                    records.ids.append(row[id_at].strip())
-            yield records
+                if may_overflow and row[named].strip():
+                    may_overflow = False
+                    self._warn_of_overflow(line, row[named])
+                cells += row
+                lines.append(line)
+            by_column: dict[str, Sequence[str]] = {name: cells[at::width] for name, at in places.items()}
+            if columns.id is not None:
+                by_column[columns.id] = list(map(str.strip, by_column[columns.id]))
+            if lines:
+                yield Cells(columns, by_column, len(lines), lines)
         if empty_rows:
             logger.warning(
                 f"{self._file.name}: {counted(empty_rows, 'blank row')} got blank predictions, to keep the "
                 "rows in step. Set id_column to skip them."
             )
 
+    def _is_header(self, line: int, row: list[str]) -> bool:
+        """Files that are joined end to end repeat their header, each with any byte-order mark."""
+        found, names = [fold(cell.replace('"', "")) for cell in row], list(map(fold, self._header.names))
+        if found != names and sorted(found) == sorted(names):
+            cause = (
+                "the header is repeated with its columns in another order. Give the joined files one order."
+            )
+            raise DataError(cause, self._file.name, line)
+        return found == names
+
+    def _warn_of_overflow(self, line: int, cell: str) -> None:
+        logger.warning(
+            f"{self._file.name}, line {line}: {cell[:40]!r} is past the header's last name, so it is "
+            "ignored, as are any others there. If it belongs to the cell before it, put quotes around both."
+        )
+
+    def _warn_if_header(self, head: bytes) -> None:
+        names = {
+            fold(cell.strip('"'))
+            for cell in head.partition(b"\n")[0].decode(errors="replace").split(self._header.delimiter)
+        }
+        if names & TEXT_NAMES and names & {"id", *LABEL_NAMES}:
+            logger.warning(f"{self._file.name}: line 1 is read as a row. If it is a header, set header=true.")
+
     def _ragged(self, line: int, row: list[str]) -> DataError:
         delimiter = self._header.delimiter
         return DataError(
-            f"the row {delimiter.join(row)[:60]!r} has {len(row)} cells, but the header has "
-            f"{len(self._header.names)}. Put quotes around a cell that holds {delimiter!r} or a line break, "
-            "and remove any notes from the table.",
+            f"the row {delimiter.join(row)[:60]!r} has {len(row)} cells, but the "
+            f"{'header' if self._header.line else 'first'} has {len(self._header.names)}. Put quotes around "
+            f"a cell that holds {delimiter!r} or a line break, and remove any notes from the table."
+            + ("" if self._labelled else " For plain lines, use --set format=text."),
             self._file.name,
             line,
         )
@@ -182,7 +133,7 @@ class TableReader:
         self._waiting: list[str] = []
         self._line = self._header.last_line + 1  # of the first waiting line
         for block in self._file:
-            lines = _lines(self._file.decode(block))
+            lines = split_lines(self._file.decode(block))
             self._note_titles(lines[: max(self._header.line - block.first, 0)], block.first)
             self._waiting += lines[max(self._header.last_line + 1 - block.first, 0) :]
             yield self._complete_rows(more_to_come=True)
@@ -192,10 +143,11 @@ class TableReader:
         titles = [
             str(number)
             for number, line in enumerate(lines, first)
-            if line.strip(DELIMITERS + ' "\n') and not _EXCEL_DELIMITER.fullmatch(line)
+            if line.strip(DELIMITERS + ' "\n') and not EXCEL_DELIMITER.fullmatch(line)
         ]
         if titles:
-            logger.warning(f"{self._file.name}: skipped line {', '.join(titles)}, above the header.")
+            hint = "" if self._labelled else " If the file is plain lines, use --set format=text."
+            logger.warning(f"{self._file.name}: skipped line {', '.join(titles)}, above the header.{hint}")
 
     def _warn_if_rows(self, lines: list[str], first: int) -> None:
         """`lines` make one row. Two stray quotes are legal CSV, and join all that lies between them."""

@@ -186,7 +186,7 @@ def _ids(fields: _Fields, where: np.ndarray, noun: str, declared: int | None) ->
     if ids is None:
         ids = fields.floats(where, np.float64, not_a_number)
         fields.refuse(~np.isfinite(ids), where, not_a_number)
-        hint = " For a +1/-1 file, write the classes as 1 and 0." if noun == "label" else ""
+        hint = " libsvm's +1/-1 files are not read: write the classes as 1 and 0." if noun == "label" else ""
         fields.refuse(ids < 0, where, lambda i: f"{noun} {fields.text(i)} is negative. Ids start at 0.{hint}")
         fields.refuse(
             ids != np.floor(ids),

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from jslide.config.files import as_toml, parse_assignments, read_settings_file
+from jslide.config.files import RUN_MARK, as_toml, parse_assignments, read_settings_file
 from jslide.config.keys import Config
 from jslide.errors import ConfigError
 
@@ -75,6 +75,13 @@ def test_a_bad_config_is_refused_with_its_path(content, expected, tmp_path):
         ("label_column='007'", "007"),
         ("label_separator=", ""),
         ("label_separator= ", " "),
+        ("label_column=2", "2"),
+        ('label_column=["a", "b"]', ("a", "b")),
+        ("label_column=[a,b]", ("a", "b")),
+        ("label_column='[a]'", "[a]"),
+        ("text_columns=[1]", ("1",)),
+        ("numeric_columns=size", ("size",)),
+        ("multi_hot=auto", None),
         ("text_columns=title,body", ("title", "body")),
         ('text_columns=["a, b"]', ("a, b",)),
     ],
@@ -103,3 +110,13 @@ def test_written_settings_read_back(name, tmp_path):
     config = Config(train=name, delimiter="tab", text_columns=("a\n",), hidden=(8,), eps=1e-8)
     (path := tmp_path / "config.toml").write_text(as_toml(config.settings()), "utf-8")
     assert Config.from_settings(read_settings_file(path)) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "rule"),
+    [(RUN_MARK + "epochs = 3", 1), ("epochs = 3", 2), (RUN_MARK + as_toml(Config().settings()), 2)],
+)
+def test_a_run_s_config_from_release_0_1_repeats_that_run(text, rule, tmp_path):
+    (path := tmp_path / "config.toml").write_text(text)
+    config = Config.from_settings(read_settings_file(path))
+    assert (config.word_rule, config.multi_hot) == (rule, False if rule == 1 else None)

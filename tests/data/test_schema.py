@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ from jslide.data.tfidf import Featurizer
 from jslide.errors import ModelError
 from jslide.io.options import ReadOptions
 
-FEATURIZER = Featurizer(["tea", "green tea"], np.float32([3, 4]), ngrams=2)
+FEATURIZER = Featurizer(["tea", "green tea"], np.float32([3, 4]), ngrams=2, word_rule=2)
 TEXT = Schema(2, 2, ["a\n茶", "007"], FEATURIZER, options=ReadOptions(text_columns=("title",)))
 
 
@@ -29,14 +30,16 @@ def test_format_1_loads(write, tmp_path):
     np.save(tmp_path / "idf.npy", np.float32([3, 4]))
     schema = Schema.load(tmp_path)
     assert (schema.label_names, schema.options.label_separator) == (["x"], "|")
-    np.testing.assert_allclose(schema.featurizer.transform(["B a"]).toarray(), [[0.6, 0.8]])
+    np.testing.assert_allclose(schema.featurizer.transform(["B++ a"]).toarray(), [[0.6, 0.8]])
 
 
-@pytest.mark.parametrize("name", ["schema.json", "label_names.json", "vocabulary.json", "idf.npy"])
+@pytest.mark.parametrize(
+    "name", ["schema.json", "label_names.json", "vocabulary.json", "idf.npy", "fields.json"]
+)
 def test_a_cut_or_missing_file_is_named(name, tmp_path):
     TEXT.save(tmp_path)
     path = tmp_path / name
-    for damage in (lambda: path.write_bytes(path.read_bytes()[:-4]), path.unlink):
+    for damage in (lambda: path.write_bytes(path.read_bytes()[:-2]), path.unlink):
         damage()
         with pytest.raises(ModelError, match=f"{name} is missing or damaged"):
             Schema.load(tmp_path)
@@ -46,3 +49,11 @@ def test_a_newer_format_is_refused(write, tmp_path):
     write('{"version": 99}', "schema.json")
     with pytest.raises(ModelError, match="Upgrade"):
         Schema.load(tmp_path)
+
+
+def test_a_schema_as_release_0_1_pickled_it_keeps_its_word_rule(tmp_path):
+    schema = copy.deepcopy(TEXT)
+    for part in (schema.featurizer, schema.options):
+        del part.__dict__["word_rule"]
+    schema.save(tmp_path)
+    assert schema.reading({}).word_rule == Schema.load(tmp_path).featurizer.word_rule == 1

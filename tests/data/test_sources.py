@@ -10,7 +10,8 @@ import pytest
 import jslide
 from jslide.data.schema import Schema
 from jslide.data.sources import check_readable, read_labelled, read_training, stream_rows
-from jslide.errors import DataError
+from jslide.errors import ConfigError, DataError
+from jslide.io import cache
 from jslide.io.options import ReadOptions
 
 DEFAULTS = ReadOptions()
@@ -101,7 +102,7 @@ def test_ids_pass_through_as_text(name, content, write, text_schema, any_block_s
 
 
 def test_an_id_column_needs_columns(write, text_schema):
-    with pytest.raises(DataError, match="only CSV and JSON Lines"):
+    with pytest.raises(DataError, match="only tables and JSON"):
         list(stream_rows(write("tea\n"), text_schema, ReadOptions(id_column="sku")))
 
 
@@ -129,12 +130,13 @@ def test_check_readable_looks_at_every_file(write, tmp_path):
         check_readable(write(b"PK\x03\x04"))
 
 
-def test_reading_ids_imports_neither_jax_nor_scikit_learn(write):
+@pytest.mark.parametrize("content", ["1 2:1\n", "__label__a tea\n"])
+def test_reading_imports_neither_jax_nor_scikit_learn(content, write):
     code = (
         "import sys; from jslide.data.sources import ReadOptions, read_training; "
         "read_training(sys.argv[1], ReadOptions()); print({'jax', 'sklearn'} & set(sys.modules))"
     )
-    command = [sys.executable, "-c", code, write("1 2:1\n")]
+    command = [sys.executable, "-c", code, write(content)]
     assert subprocess.check_output(command, text=True, cwd=Path(jslide.__file__).parents[1]) == "set()\n"
 
 
@@ -212,3 +214,15 @@ def test_the_suggested_text_column_is_one_of_the_file(write):
 def test_one_of_a_thing_is_singular(write, text_schema, caplog):
     list(stream_rows(write("title,price\ntea,1\n,\n", "a.csv"), text_schema))
     assert "1 blank row got" in caplog.text
+
+
+def test_a_model_keeps_its_word_rule_and_the_cache_keeps_rules_apart(write):
+    path = write("__label__x C++\n")
+    _, old = read_training(path, ReadOptions(word_rule=1))
+    cache.wait_for_writes()
+    assert read_training(path, DEFAULTS)[1].featurizer.vocabulary == ["c++"]
+    _, grown = read_training(path, DEFAULTS, grow=old)
+    assert (grown.featurizer.vocabulary, grown.featurizer.word_rule) == (["c"], 1)
+    assert read_labelled(path, old, DEFAULTS).features.nnz == next(stream_rows(path, old)).features.nnz == 1
+    with pytest.raises(ConfigError, match="split by rule 1"):
+        old.reading({"word_rule": 2})

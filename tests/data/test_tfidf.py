@@ -2,10 +2,10 @@ import random
 
 import numpy as np
 import pytest
+from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from jslide.data.sources import read_training
-from jslide.data.words import count_terms
 from jslide.errors import DataError
 from jslide.io import matrices, streams
 from jslide.io.options import ReadOptions
@@ -27,6 +27,8 @@ def test_equals_scikit_learns_vectorizer(ngrams, write, monkeypatch):
     assert schema.featurizer.vocabulary == reference.get_feature_names_out().tolist()
     np.testing.assert_allclose(data.features.toarray(), expected, atol=1e-6)
     np.testing.assert_allclose(schema.featurizer.transform(texts).toarray(), expected, atol=1e-6)
+    one_by_one = sparse.vstack([schema.featurizer.transform([text]) for text in texts])
+    assert (one_by_one != data.features).nnz == 0
     with pytest.raises(DataError, match="list of strings"):
         schema.featurizer.transform("tea")
 
@@ -37,18 +39,3 @@ def test_the_cap_keeps_the_commonest_terms(write, caplog):
     assert schema.featurizer.vocabulary == ["m", "z"]
     assert data.features[2].toarray().tolist() == [[0, 1]]
     assert "2 rarest terms" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("Snake_case, x-ray!", ["snake", "case", "x", "ray"]),
-        ("STRAßE \uff34\uff45\uff41 cafe\u0301", ["strasse", "tea", "café"]),
-        ("緑茶tea🍵", ["緑", "茶", "tea", "🍵"]),
-        ("हिन्दी—ket\xadtle", ["हिन्दी", "kettle"]),
-        ("a\ud800b", ["a", "b"]),
-        (" ...", []),
-    ],
-)
-def test_the_rules_that_saved_vocabularies_depend_on(text, words):
-    assert count_terms([text], 1)[1].to_pylist() == words

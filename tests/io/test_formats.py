@@ -9,7 +9,7 @@ from scipy import sparse
 
 from jslide.data.sources import read_labelled, read_training, stream_rows
 from jslide.errors import DataError
-from jslide.io import streams
+from jslide.io import cache, streams
 from jslide.io.options import ReadOptions
 
 ROWS = [({"007", "NA"}, {"green", "tea"}), ({"café"}, {"iron", "kettle"})]
@@ -31,6 +31,8 @@ SPELLINGS = {
     "letter_case.csv": CSV.replace("title,tags", " Title ,TAGS"),
     "spare_columns.csv": CSV.replace("\n", ",,\n"),
     "joined.csv": CSV.replace("\n2", "\nid,title,tags\n2"),
+    "joined_marked.csv": "\ufeff" + CSV.replace("\n2", '\n\ufeff"id","Title","Tags"\n2'),
+    "mac_line_breaks.csv": CSV.replace("\n", "\r").replace("Green tea", '"Green\n\n\n\ntea"'),
     "decomposed.csv": CSV.replace("é", "e\u0301"),
     "pandas.csv": ",text,labels\n0,Green tea,\"['007', 'NA']\"\n1,Iron kettle,['café']\n",
     "two_texts.csv": 'title,body,tags\nGreen,tea,"007,NA"\nIron kettle,,café\n',
@@ -88,7 +90,7 @@ def test_json_numbers_stay_as_written(write):
         ("a.csv", "title,tags\n,a\n", None, "no row has any text"),
         ("a.csv", b"title,tags\ncaf\xe9,a\n", 2, "UTF-8"),
         ("a.jsonl", JSONL + '{"text": \n', 3, "not valid JSON"),
-        ("a.json", '[{"text": "a", "labels": "b"}]', 1, "jq"),
+        ("a.csv", "title,tags\na,b\ntags,title\nc,d\n", 3, "another order"),
         ("a.jsonl", '{"text": "a", "labels": [{"b": 1}]}', 1, "nested"),
         ("a.jsonl", '{"text": "a", "labels": ["\\ud800"]}', 1, "surrogate"),
         ("a.txt", "__label__a b\n__label__ c\n", 2, "no name"),
@@ -105,14 +107,19 @@ def test_faults_name_their_line_and_cause(name, content, line, cause, write, any
     ("content", "warning"),
     [
         ("Stock list\n" + CSV, "skipped line 1"),
+        ("title,tags,,\na,b,,\nc,d,e,\n", "line 3: 'e' is past the header's last name"),
         (CSV + "Total,,\n", "1 of 3 rows has no labels"),
         ("title,tags\na,b|c\nd,e\n", "label_separator=|"),
         ("title,tags\na,Tea\nb,tea\nc,tea.\nd,pot\n", "2 labels differ from another only"),
     ],
 )
 def test_doubtful_files_are_warned_of(content, warning, write, caplog):
-    read_training(write(content, "a.csv"), ReadOptions())
-    assert warning in caplog.text
+    path = write(content, "a.csv")
+    for _ in ("parsed", "cached"):
+        caplog.clear()
+        read_training(path, ReadOptions())
+        cache.wait_for_writes()
+        assert caplog.text.count(warning) == 1
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -147,6 +154,7 @@ SAMPLES = {
     "a.tsv": SPELLINGS["unquoted.tsv"].encode(),
     "pandas": SPELLINGS["pandas.csv"].encode(),
     "a.jsonl": JSONL.encode(),
+    "a.json": f"[{JSONL.replace('}', '},', 1)}]".encode(),
     "fasttext": FASTTEXT.encode(),
 }
 SPLINTERS = [

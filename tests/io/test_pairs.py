@@ -56,3 +56,9 @@ def test_a_malformed_or_pickled_matrix_is_refused(change, tmp_path):
     np.savez(tmp_path / "X.npz", **parts | change)
     with pytest.raises(DataError, match=r"X\.npz: cannot be read as a matrix"):
         read(tmp_path / "X.npz")
+
+
+def test_pecos_s_test_split(tmp_path, as_rows):
+    for name, matrix in (("Xt", X), ("Yt", Y), ("Y", 0 * Y)):
+        sparse.save_npz(tmp_path / f"{name}.npz", sparse.csr_matrix(matrix))
+    assert as_rows(read(tmp_path / "Xt.npz")[0]) == ROWS

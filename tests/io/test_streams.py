@@ -75,3 +75,13 @@ def test_other_kinds_of_file_are_named(write, tmp_path):
 def test_standard_input_may_be_compressed(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(TEXT.encode()))))
     assert read("-") == TEXT
+
+
+@pytest.mark.parametrize("blank", [b"\n", b" \r\n"])
+def test_endless_blank_lines_are_refused_before_the_file_ends(blank, write, monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(streams, "MAX_BLANK_LINES", 1000)
+    assert read(write((blank * 900 + b"a\n") * 3)).count("a") == 3
+    with pytest.raises(DataError, match="lines in a row are blank") as caught:
+        read(write(gzip.compress(b"a\n" + blank * 100_000)))
+    assert caught.value.line < 1200

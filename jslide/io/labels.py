@@ -1,0 +1,126 @@
+"""The labels in a cell: parted by a separator, a list, a printed list, a 0/1 vector, or a 0/1 flag."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from jslide.io.options import ReadOptions
+from jslide.io.printed import MISSING, BrokenList, printed_list
+from jslide.io.values import CellError, strings, text, whole_characters
+
+logger = logging.getLogger("jslide")
+
+# Such as [misc] or <unk>: a label's name, or else a list of one, as Spark prints it.
+BRACKETED_NAME = re.compile(r"""(?!\[[-\d\s.]*\]|\{\})[\[{<](?!\s*[ub]?['"])[^\[\]{}<>]*[\]}>]""")
+_BITS = dict.fromkeys(["0", "0.", "0.0", "false"], False) | dict.fromkeys(["1", "1.", "1.0", "true"], True)
+_FLAGS = (
+    _BITS
+    | dict.fromkeys(["", "no", "n", "f", *map(str.lower, MISSING)], False)
+    | dict.fromkeys(["yes", "y", "t", "x"], True)
+)
+
+
+def flag(cell: Any) -> bool:
+    """Whether a row has the label that this cell's column stands for."""
+    if (found := _FLAGS.get(text(cell).strip().lower())) is None:
+        raise CellError(
+            f"{text(cell)[:40]!r} is neither 0 nor 1. With a list in label_column, each column is one label, "
+            "and marks its rows with 1."
+        )
+    return found
+
+
+class LabelCells:
+    """Reads the cells of one column. What a cell alone leaves open, the column's first cells decide."""
+
+    def __init__(self, first_cells: Sequence[Any], options: ReadOptions, name: str) -> None:
+        self._separator, self._forgives = options.label_separator, bool(options.keep_brackets)
+        self._keeps_brackets = self._has_lists = False
+        filled = [cell for cell in first_cells if not (isinstance(cell, str) and cell.strip() in MISSING)]
+        printed = [cell for cell in filled if self._is_printed(cell)]
+        given = options.keep_brackets
+        self._keeps_brackets = 2 * len(printed) <= len(filled) if given is None else given
+        self._has_lists = any(map(self._is_printed, printed))
+        self._length = (
+            0 if options.multi_hot is False else self._vector_length(filled, options.multi_hot, name)
+        )
+
+    def __call__(self, cell: Any) -> list[str]:
+        names = self._names(cell)
+        if not (self._length and names):
+            return names
+        if len(names) != self._length or not _are_bits(names):
+            raise CellError(
+                f"{str(names)[:60]} is not a 0/1 vector of length {self._length}, as other cells are. "
+                "Mend it; or if the cells list their labels, use --set multi_hot=false."
+            )
+        return [str(place) for place, bit in enumerate(names) if _BITS[bit.lower()]]
+
+    def _names(self, cell: Any) -> list[str]:
+        if not isinstance(cell, str):
+            names = strings(cell)
+            whole_characters("".join(names))
+        else:
+            cell = cell.strip() if cell.isascii() else whole_characters(cell).strip()
+            if not cell or (self._has_lists and cell in MISSING):
+                return []
+            items = self._printed(cell) if cell[0] in "[{(<" or cell[-1] in ")]" or "(" in cell[:13] else None
+            names = self._parted(cell) if items is None else strings(items)
+        return list(filter(None, map(str.strip, names)))
+
+    def _parted(self, cell: str) -> list[str]:
+        separator = self._separator
+        return cell.split(None if separator == " " else separator) if separator else [cell]
+
+    def _printed(self, cell: str) -> list[str | None] | None:
+        if not self._separator:
+            return None
+        if self._keeps_brackets and BRACKETED_NAME.fullmatch(self._parted(cell)[0].strip()):
+            return None
+        if cell[0] == "(" and self._separator != "," and not re.search("['\"]", cell) and cell != "()":
+            return None  # such as "(a, b)|c", where the comma is part of a name
+        try:
+            return printed_list(cell)
+        except BrokenList as error:
+            if self._forgives:
+                return None
+            raise CellError(
+                f"{cell[:60]!r} cannot be read as a list, because {error}. Mend it; or if the brackets are "
+                "part of a label, use --set keep_brackets=true."
+            ) from None
+
+    def _is_printed(self, cell: Any) -> bool:
+        try:
+            return isinstance(cell, str) and self._printed(cell.strip()) is not None
+        except CellError:  # raised again when its line is known
+            return True
+
+    def _vector_length(self, cells: Sequence[Any], asked: bool | None, name: str) -> int:
+        """0 unless the cells are 0/1 vectors. As lists of labels, those above length 2 would repeat one."""
+        rows = []
+        for cell in cells:
+            with contextlib.suppress(CellError):
+                rows.append(self._names(cell))
+        lengths = Counter(len(names) for names in rows if names and (asked or _are_bits(names)))
+        length, count = lengths.most_common(1)[0] if lengths else (0, 0)
+        if (asked and length) or (length > 2 and 2 * count > sum(map(bool, rows))):
+            logger.info(
+                f"{name}: the labels are read as 0/1 vectors, and named 0 to {length - 1} by their places. "
+                "If they are lists of labels, use --set multi_hot=false."
+            )
+            return length
+        if length == 2 and count == sum(map(bool, rows)):
+            logger.warning(
+                f"{name}: each row's labels are two of 0 and 1, and are read as the labels '0' and '1'. "
+                "If they are 0/1 vectors, use --set multi_hot=true."
+            )
+        return 0
+
+
+def _are_bits(names: list[str]) -> bool:
+    return all(name.lower() in _BITS for name in names)
