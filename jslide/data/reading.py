@@ -37,7 +37,7 @@ def for_model(options: ReadOptions | None, schema: Schema) -> Reading:
 def with_model_brackets(reading: Reading, schema: Schema | None) -> Reading:
     """A model that has a label such as [misc] must find it in a file, however few other labels that has."""
     names = (schema.label_names if schema and reading.keep_brackets is None else None) or ()
-    has_one = any(BRACKETED_NAME.fullmatch(name) for name in names if name[:1] in "[{<")
+    has_one = any(BRACKETED_NAME.fullmatch(name) for name in map(str, names) if name[:1] in "[{<")
     return replace(reading, keep_brackets=True) if has_one else reading
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -20,6 +21,8 @@ from jslide.io.matrices import make_csr, renumber, row_slices
 from jslide.io.options import ReadOptions
 
 logger = logging.getLogger("jslide")
+
+FIELD_WEIGHT = 0.5  # the length of all fields together, where the text's is 1
 
 Fields = Mapping[str, pa.Array]  # the values of each category, numeric and vector column, as in `Records`
 
@@ -62,8 +65,9 @@ class Featurizer:
     def _one_text(self, text: str) -> csr_matrix:
         counts = Counter(map(self._ids.get, ascii_terms(text, self.ngrams, self.word_rule)))
         ids = sorted(i for i in counts if i is not None)
-        values, offsets = np.array([counts[i] for i in ids], np.float32), np.array([0, len(ids)])
-        row = make_csr(values, np.array(ids, np.int32), offsets, len(self.vocabulary))
+        row = copy.copy(self._empty_row)  # SciPy's constructor would take longer than all the rest
+        row.data = np.array([counts[i] for i in ids], np.float32)
+        row.indices, row.indptr = np.array(ids, np.int32), np.array([0, len(ids)], np.int32)
         self._to_tfidf(row)
         return row
 
@@ -88,11 +92,12 @@ class Featurizer:
         _to_unit_length(counts)
 
     @functools.cached_property
+    def _empty_row(self) -> csr_matrix:
+        return csr_matrix((1, len(self.vocabulary)), dtype=np.float32)
+
+    @functools.cached_property
     def _ids(self) -> dict[str, int]:
         return {term: i for i, term in enumerate(self.vocabulary)}
-
-
-FIELD_WEIGHT = 1.0  # the length of all fields together, where the text's is 1
 
 
 def _to_unit_length(rows: csr_matrix) -> None:

@@ -56,5 +56,7 @@ def arrow_cells(table: pa.Table | pa.RecordBatch, columns: Columns, options: Rea
 
 def _cells(column: pa.Array | pa.ChunkedArray, is_vector: bool) -> list[Any]:
     column.validate(full=True)  # Arrow trusts a file's offsets
+    if pa.types.is_temporal(column.type):  # Python's dates cannot hold all of Arrow's
+        column = column.cast(pa.string())
     # An array a cell is far quicker to make than a list of floats.
     return list(column.to_numpy(zero_copy_only=False)) if is_vector else column.to_pylist()

@@ -45,11 +45,18 @@ def as_records(blocks: Iterable[Cells], options: ReadOptions, name: str) -> Iter
 
     for block in itertools.chain(first, blocks):
         columns = block.columns
-        texts = [read(values.text, column) for column in columns.text] or [itertools.repeat("", block.rows)]
-        records = Records(list(map(" ".join, zip(*texts, strict=True))), columns=columns)
+        texts = [
+            cells if values.are_strings(cells := block.by_column[column]) else read(values.text, column)
+            for column in columns.text
+        ]
+        joined = list(map(" ".join, zip(*texts, strict=True))) if texts else [""] * block.rows
+        records = Records(joined, columns=columns)
         if isinstance(columns.label, str):
-            for names in read(labels, columns.label):
-                records.add_labels(names)
+            if found := labels.all_at_once(block.by_column[columns.label]):
+                records.labels, records.label_counts = found
+            else:
+                for names in read(labels, columns.label):
+                    records.add_labels(names)
         elif columns.label:
             for flags in zip(*(read(flag, column) for column in columns.label), strict=True):
                 # Named as in the options, so that a file which spells a column otherwise has the same labels.

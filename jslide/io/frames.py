@@ -25,8 +25,10 @@ def holds_text(X: Any, options: ReadOptions) -> bool:
         return isinstance(X, str | pa.Array | pa.ChunkedArray) or (
             is_flat and any(isinstance(x, str) for x in X)
         )
-    if options.text_columns or options.fields or not hasattr(X, "iloc"):
+    if options.text_columns or options.fields or isinstance(X, dict):
         return True
+    if not hasattr(X, "iloc"):
+        return not all(map(pa.types.is_primitive, pa.table(X).schema.types))
     columns = (column for _, column in X.items() if column.dtype.kind in "OU")
     return any(isinstance(cell, str) and not _is_number(cell) for column in columns for cell in column)
 

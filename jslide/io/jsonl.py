@@ -32,20 +32,15 @@ def read_json(file: TextFile, options: ReadOptions, labelled: bool) -> Iterator[
     spellings: dict[str, list[str]] = {}  # of each key so far, by its folded form
     columns, first_line = None, 1
     for objects, lines in _objects(file, None if labelled else (*options.text_columns, "text")[0]):
-        new = []
-        for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
-            if key not in (known := spellings.setdefault(fold(key), [])):
-                new += [key] * (not known or key in options.fields)
-                known.append(key)
+        new = _new_keys(objects, spellings, options)
         if columns is None:
             first_line, trained, options = lines[0], options.text_columns, without_absent(new, options)
             columns = _first_columns(new, options, labelled, file.name, first_line)
             wanted = set() if options.text_columns else TEXT_NAMES | set(map(fold, trained))
-        if labelled and not options.label_column:
-            for key in new:
-                if fold(key) in LABEL_NAMES and key not in columns.used:
-                    line = next(line for line, record in zip(lines, objects, strict=True) if key in record)
-                    named_columns([*columns.used, key], options, labelled, file.name, line)  # raises
+        elif labelled and not options.label_column:  # refuses a second key that could hold the labels
+            for key in (key for key in new if fold(key) in LABEL_NAMES and key not in columns.used):
+                line = next(line for line, record in zip(lines, objects, strict=True) if key in record)
+                named_columns([*columns.used, key], options, labelled, file.name, line)
         taken = set(map(fold, (*columns.used, options.id_column or "")))
         late = [key for key in new if fold(key) in wanted and fold(key) not in taken]
         columns = columns._replace(text=(*columns.text, *late))
@@ -58,6 +53,19 @@ def read_json(file: TextFile, options: ReadOptions, labelled: bool) -> Iterator[
         check_present([keys[0] for keys in spellings.values()], options, file.name, first_line)
     elif columns and (absent := [name for name in columns.used if fold(name) not in spellings]):
         logger.warning(f"{file.name}: no record has {absent}, so they count as missing.")
+
+
+def _new_keys(
+    objects: list[dict[str, Any]], spellings: dict[str, list[str]], options: ReadOptions
+) -> list[str]:
+    """The keys that are not just another spelling of an earlier one. All are noted in `spellings`."""
+    new, named = [], options.fields
+    for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
+        if key not in (known := spellings.setdefault(fold(key), [])):
+            if not known or key in named:
+                new.append(key)
+            known.append(key)
+    return new
 
 
 def _first_columns(keys: list[str], options: ReadOptions, labelled: bool, name: str, line: int) -> Columns:

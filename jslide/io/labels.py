@@ -9,30 +9,33 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from jslide.io.matrices import offsets_of
 from jslide.io.options import ReadOptions
 from jslide.io.printed import MISSING, BrokenList, printed_list
-from jslide.io.values import CellError, strings, text, whole_characters
+from jslide.io.values import CellError, are_strings, number, strings, text, whole_characters
 
 logger = logging.getLogger("jslide")
 
 # Such as [misc] or <unk>: a label's name, or else a list of one, as Spark prints it.
 BRACKETED_NAME = re.compile(r"""(?!\[[-\d\s.]*\]|\{\})[\[{<](?!\s*[ub]?['"])[^\[\]{}<>]*[\]}>]""")
+_NEEDS_CARE = re.compile(r"[\[{(<\ud800-\udfff]")
 _BITS = dict.fromkeys(["0", "0.", "0.0", "false"], False) | dict.fromkeys(["1", "1.", "1.0", "true"], True)
-_FLAGS = (
-    _BITS
-    | dict.fromkeys(["", "no", "n", "f", *map(str.lower, MISSING)], False)
-    | dict.fromkeys(["yes", "y", "t", "x"], True)
-)
+_FLAGS = _BITS | dict.fromkeys(["", "no", "n", "f"], False) | dict.fromkeys(["yes", "y", "t", "x"], True)
 
 
 def flag(cell: Any) -> bool:
     """Whether a row has the label that this cell's column stands for."""
-    if (found := _FLAGS.get(text(cell).strip().lower())) is None:
-        raise CellError(
-            f"{text(cell)[:40]!r} is neither 0 nor 1. With a list in label_column, each column is one label, "
-            "and marks its rows with 1."
-        )
-    return found
+    if (found := _FLAGS.get(text(cell).strip().lower())) is not None:
+        return found
+    with contextlib.suppress(CellError):
+        if (value := number(cell)) in (None, 0, 1):
+            return bool(value)
+    raise CellError(
+        f"{text(cell)[:40]!r} is neither 0 nor 1. With a list in label_column, each column is one label, "
+        "and marks its rows with 1."
+    )
 
 
 class LabelCells:
@@ -61,6 +64,25 @@ class LabelCells:
             )
         return [str(place) for place, bit in enumerate(names) if _BITS[bit.lower()]]
 
+    def all_at_once(self, cells: Sequence[Any]) -> tuple[list[str], list[int]] | None:
+        """The labels and each cell's count, where that takes only a split. Far quicker than cell by cell."""
+        separator = self._separator
+        if (
+            self._has_lists
+            or self._length
+            or len(separator) != 1
+            or separator == " "
+            or not are_strings(cells)
+        ):
+            return None
+        joined = separator.join(cells)
+        if _NEEDS_CARE.search(joined):
+            return None
+        names = list(map(str.strip, joined.split(separator)))
+        starts = offsets_of(np.array([cell.count(separator) for cell in cells]) + 1)[:-1]
+        counts = np.add.reduceat(np.fromiter(map(bool, names), np.int32, len(names)), starts)
+        return list(filter(None, names)), counts.tolist()
+
     def _names(self, cell: Any) -> list[str]:
         if not isinstance(cell, str):
             names = strings(cell)
@@ -69,8 +91,8 @@ class LabelCells:
             cell = cell.strip() if cell.isascii() else whole_characters(cell).strip()
             if not cell or (self._has_lists and cell in MISSING):
                 return []
-            items = self._printed(cell) if cell[0] in "[{(<" or cell[-1] in ")]" or "(" in cell[:13] else None
-            names = self._parted(cell) if items is None else strings(items)
+            items = self._printed(cell) if _NEEDS_CARE.search(cell) else None
+            names = self._parted(cell) if items is None else [item for item in items if item]
         return list(filter(None, map(str.strip, names)))
 
     def _parted(self, cell: str) -> list[str]:

@@ -20,10 +20,9 @@ logger = logging.getLogger("jslide")
 
 # fastText parts words at ASCII blanks only. The look-behind comes after the prefix so that the search can
 # skip ahead to it.
-LABEL = re.compile(r'__label__(?<![^\s\ufeff,;"]__label__)(\S*)', re.ASCII)
+LABEL = re.compile(r'__label__(?<![^\s\ufeff,"]__label__)((?:[^\s,]++|,(?!__label__))*+)', re.ASCII)
 _LABEL_IN_CSV = re.compile(r'__label__(?<![^\s\ufeff,;"]__label__)([^\s,;"]*)', re.ASCII)
-_LISTED = re.compile(r'[,;"]+(?:__label__|$)')
-_DOUBTFUL = re.compile(r'__label__(?:(?<=[^\s\ufeff]__label__)|\S*[,;"])', re.ASCII)
+_DOUBTFUL = re.compile(r'(?<=[^\s\ufeff,"])__label__|__label__\S*[,"]', re.ASCII)
 
 
 def read_plain(file: TextFile) -> Iterator[Records]:
@@ -32,34 +31,29 @@ def read_plain(file: TextFile) -> Iterator[Records]:
 
 def read_fasttext(file: TextFile, labelled: bool, is_csv: bool) -> Iterator[Records]:
     """`is_csv` if the file's name says that commas part its cells."""
-    pattern, warned = _LABEL_IN_CSV if is_csv else LABEL, is_csv or not labelled
+    pattern, may_warn = _LABEL_IN_CSV if is_csv else LABEL, labelled and not is_csv
     for block in file:
-        records, text = Records(), file.decode(block)
-        doubt = _DOUBTFUL.search(text)
-        if doubt and not warned:
-            warned, line = True, block.first + text.count("\n", 0, doubt.start())
-            logger.warning(
-                f"{file.name}, line {line}: a __label__ touches punctuation or other text. Commas, "
-                "semicolons and quotes around a label are dropped, and those inside it stay. Part labels "
-                "and text by spaces."
-            )
+        text, texts, labels, counts = file.decode(block), [], [], []
         for number, row in enumerate(text.split("\n")[:-1], block.first):
             parts = pattern.split(row)
-            labels = parts[1::2] if labelled else []
-            if "" in labels:
+            names = parts[1::2] if labelled else []
+            if "" in names:
                 cause = "'__label__' has no name after it. Write it as __label__name, with no space."
                 raise DataError(cause, file.name, number)
-            if doubt:
-                labels = [name for label in labels for name in _unlisted(label)]
             if not labelled or row.strip():
-                records.texts.append(" ".join(parts[::2]))
-                records.add_labels(labels)
-        yield records
-
-
-def _unlisted(label: str) -> list[str]:
-    """The names in "a,__label__b,". A label that is only punctuation stays."""
-    return list(filter(None, _LISTED.split(label))) or [label]
+                texts.append(" ".join(parts[::2]))
+                labels += names
+                counts.append(len(names))
+        joined = "".join(labels)
+        if "," in joined or '"' in joined or (labelled and text.count("__label__") > len(labels)):
+            labels = [name.rstrip(",") or name for name in labels]
+            if may_warn and (doubt := _DOUBTFUL.search(text)):
+                may_warn, line = False, block.first + text.count("\n", 0, doubt.start())
+                logger.warning(
+                    f"{file.name}, line {line}: a __label__ touches punctuation or other text. A comma that "
+                    "ends a label is dropped, and all else up to the next blank is its name. Check it."
+                )
+        yield Records(texts, labels, counts)
 
 
 def read_with_labels(file: TextFile, labels_path: str, options: ReadOptions) -> Iterator[Records]:

@@ -16,6 +16,7 @@ _OPENING = re.compile(
 )
 _CONSTRUCTOR = re.compile(r"(?s)(?:array|tensor|list|set|frozenset)\(([\[{].*[\]}])(?:,\s*dtype=[^()]*)?\)")
 _EMPTY = re.compile(r"(?:character|integer|numeric|logical)\(0\)|(?:frozen)?set\(\)")
+_USUAL = re.compile(r"""\[(['"])[^'"\\]*+\1(?:(?:, ?|\s+)\1[^'"\\]*+\1)*+\]""")  # needs no tokens
 _ANGLED = re.compile(r"(?:<[^<>]+>[\s,;|]*)+")
 _QUOTED = r"""(?:np\.str_\(|u|(b))?('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")\)?"""
 _SCALAR = re.compile(r"[-+]?[\d.]++(?:[eE][-+]?\d+)?|-?inf|True|False|nan|None|<NA>")
@@ -34,6 +35,8 @@ class BrokenList(ValueError):
 
 def printed_list(cell: str) -> list[str | None] | None:
     """The items, with None for a missing one. None if `cell`, which is stripped, is other text."""
+    if found := _USUAL.fullmatch(cell):
+        return [*cell.split(found[1])[1::2]]
     if cell[:1] == "<":
         return re.findall("<([^<>]+)>", cell) if _ANGLED.fullmatch(cell) else None
     if cell[-1:] == ")":

@@ -30,7 +30,9 @@ class TableReader:
         # The limit is the whole process's, so it is only ever raised.
         csv.field_size_limit(max(csv.field_size_limit(), 2 * streams.MAX_LINE_BYTES))
         self._header = self._find_header()
-        self._warned_of_quote = False
+        self._places = {name: self._header.names.index(name) for name in self._header.columns.used}
+        self._warned_of_quote = self._warned_of_overflow = False
+        self._empty_rows = 0
         if not options.header:
             self._warn_if_header(file.head())
 
@@ -48,50 +50,45 @@ class TableReader:
                 head = more
 
     def __iter__(self) -> Iterator[Cells]:
-        names, columns = self._header.names, self._header.columns
-        places = {name: names.index(name) for name in columns.used}
-        width, needed = len(names), 1 + max(places.values())
-        named = max(at for at, name in enumerate(names, 1) if name)
+        columns, width = self._header.columns, len(self._header.names)
         # A cheap first test for a header that is repeated, perhaps in another order.
-        last_cells = {
-            case(name)
-            for name in names
-            if self._header.line
-            for case in (str, str.lower, str.upper, str.title)
-        }
-        # With no id to join on, predictions line up with the input by position alone.
-        keep_empty = not self._labelled and columns.id is None
-        empty_rows, may_overflow = 0, named < width
+        names = self._header.names if self._header.line and width > 1 else []
+        spellings = {case(name) for name in names for case in (str, str.lower, str.upper, str.title)}
         for rows in self._rows():
             cells, lines = list[str](), list[int]()  # flat, since a list a row would keep the collector busy
             for line, row in rows:
-                if not "".join(row).strip():
-                    if not (keep_empty and len(row) >= width - (width == 1)):
-                        continue
-                    empty_rows, row = empty_rows + 1, [""] * width
-                elif width == 1:
-                    row = [" ".join(row)]  # a lone column needs no quotes around its commas
-                elif len(row) != width:
-                    if len(row) < needed or "".join(row[width:]).strip():
-                        raise self._ragged(line, row)
-                    row = (row + [""] * width)[:width]
-                if width > 1 and row[-1].strip() in last_cells and self._is_header(line, row):
-                    continue
-                if may_overflow and row[named].strip():
-                    may_overflow = False
-                    self._warn_of_overflow(line, row[named])
-                cells += row
-                lines.append(line)
-            by_column: dict[str, Sequence[str]] = {name: cells[at::width] for name, at in places.items()}
+                if len(row) != width or not "".join(row).strip():
+                    row = self._fitted(line, row)
+                if row and not (row[-1].strip() in spellings and self._is_header(line, row)):
+                    cells += row
+                    lines.append(line)
+            self._warn_of_overflow(cells, lines)
+            by_column: dict[str, Sequence[str]] = {
+                name: cells[at::width] for name, at in self._places.items()
+            }
             if columns.id is not None:
                 by_column[columns.id] = list(map(str.strip, by_column[columns.id]))
             if lines:
                 yield Cells(columns, by_column, len(lines), lines)
-        if empty_rows:
+        if self._empty_rows:
             logger.warning(
-                f"{self._file.name}: {counted(empty_rows, 'blank row')} got blank predictions, to keep the "
-                "rows in step. Set id_column to skip them."
+                f"{self._file.name}: {counted(self._empty_rows, 'blank row')} got blank predictions, to keep "
+                "the rows in step. Set id_column to skip them."
             )
+
+    def _fitted(self, line: int, row: list[str]) -> list[str]:
+        """A blank row, or one of another width, with the header's. Empty if it is to be skipped."""
+        width = len(self._header.names)
+        if not "".join(row).strip():
+            # With no id to join on, predictions line up with the input by position alone.
+            if self._labelled or self._header.columns.id is not None or len(row) < width - (width == 1):
+                return []
+            self._empty_rows += 1
+        elif width == 1:
+            return [" ".join(row)]  # a lone column needs no quotes around its commas
+        elif len(row) <= max(self._places.values()) or "".join(row[width:]).strip():
+            raise self._ragged(line, row)
+        return (row + [""] * width)[:width]
 
     def _is_header(self, line: int, row: list[str]) -> bool:
         """Files that are joined end to end repeat their header, each with any byte-order mark."""
@@ -103,17 +100,24 @@ class TableReader:
             raise DataError(cause, self._file.name, line)
         return found == names
 
-    def _warn_of_overflow(self, line: int, cell: str) -> None:
-        logger.warning(
-            f"{self._file.name}, line {line}: {cell[:40]!r} is past the header's last name, so it is "
-            "ignored, as are any others there. If it belongs to the cell before it, put quotes around both."
-        )
+    def _warn_of_overflow(self, cells: list[str], lines: list[int]) -> None:
+        """Labels with no quotes around them spill into the nameless columns that a spreadsheet adds."""
+        names = self._header.names
+        if names[-1] or self._warned_of_overflow:
+            return
+        first_nameless = max(at for at, name in enumerate(names, 1) if name)
+        for line, cell in zip(lines, cells[first_nameless :: len(names)], strict=True):
+            if cell.strip():
+                self._warned_of_overflow = True
+                logger.warning(
+                    f"{self._file.name}, line {line}: {cell[:40]!r} is past the header's last name, so it is "
+                    "ignored, as are any others there. If it belongs to the cell before it, quote them both."
+                )
+                return
 
     def _warn_if_header(self, head: bytes) -> None:
-        names = {
-            fold(cell.strip('"'))
-            for cell in head.partition(b"\n")[0].decode(errors="replace").split(self._header.delimiter)
-        }
+        cells = head.partition(b"\n")[0].decode(errors="replace").split(self._header.delimiter)
+        names = {fold(cell.strip('"\r')) for cell in cells}
         if names & TEXT_NAMES and names & {"id", *LABEL_NAMES}:
             logger.warning(f"{self._file.name}: line 1 is read as a row. If it is a header, set header=true.")
 

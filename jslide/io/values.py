@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,16 @@ from jslide.io.printed import MISSING, BrokenList, printed_list
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
 _NO_NUMBER = {word.lower() for word in MISSING} | {"", "n/a", "#n/a", "-", "?", "."}
 _TRUTHS = {"true": 1.0, "false": 0.0}
+_DECIMAL_COMMA = re.compile(r"^([-+]?\d+),(?!\d{3}$)")  # 1,234 could be thousands, and is refused
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 class CellError(Exception):
     """A cell cannot be read. The caller adds the file, the line and the column."""
+
+
+def are_strings(cells: Iterable[Any]) -> bool:
+    return set(map(type, cells)) == {str}
 
 
 def strings(cell: Any) -> list[str]:
@@ -71,7 +76,7 @@ def categories(cell: Any) -> list[str] | None:
         with contextlib.suppress(BrokenList):  # then it is one odd name
             cell = cell if (items := printed_list(cell.strip())) is None else items
     names = (
-        unicodedata.normalize("NFC", whole_characters(name)).strip().casefold() for name in strings(cell)
+        unicodedata.normalize("NFKC", whole_characters(name)).strip().casefold() for name in strings(cell)
     )
     return sorted({re.sub(r"(?<=\d)\.0$", "", name) for name in names if name}) or None
 
@@ -82,7 +87,7 @@ def number(cell: Any) -> float | None:
     if (spelled := text(cell).strip().lower()) in _NO_NUMBER:
         return None
     try:
-        value = float(_TRUTHS.get(spelled, spelled))
+        value = float(_TRUTHS.get(spelled, _DECIMAL_COMMA.sub(r"\1.", spelled)))
     except ValueError:
         raise CellError(
             f"{text(cell)[:40]!r} is not a number. Write it as in 1234.5, with no unit or thousands mark; "

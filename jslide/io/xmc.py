@@ -55,6 +55,9 @@ class XmcReader:
                     first = Lines(block.data[found.start() :], line)
                 self._body = itertools.chain([first] if first.data else [], blocks)
                 break
+            if block.first > streams.MAX_BLANK_LINES:
+                cause = "only comments and blank lines come before this one. Is this the right file?"
+                raise DataError(cause, file.name, block.first)
 
     def _check_header(self, line: int) -> None:
         is_split = self.header is not None and self.header.labels is None

@@ -58,6 +58,7 @@ def test_numbers_of_any_scale_are_alike_when_near():
     x = to_features({"n": [10, 11, 1e4, 1e12, np.inf, 1, -5]}, schema).toarray()
     assert x[0] @ x[1] > 0.99 > 0.1 > x[0] @ x[2]
     np.testing.assert_array_equal(x[[3, 5]], x[[4, 6]])
+    assert (to_features({"n": ["10,5", " 1E1"]}, schema) != to_features({"n": [10.5, 10]}, schema)).nnz == 0
 
 
 def test_vectors_are_centred_and_scaled_and_keep_their_size():
@@ -104,7 +105,7 @@ def test_growth_keeps_every_id_knot_and_scale():
 @pytest.mark.parametrize(
     ("cell", "key", "cause"),
     [
-        ("1,5", "numeric_columns", "'1,5' is not a number"),
+        ("1,500", "numeric_columns", "'1,500' is not a number"),
         ("[1, 2]", "vector_columns", r"shape \[2\], where \[1\]"),
         ("[x]", "vector_columns", "'x' is not a number"),
         (str(np.zeros(2000)), "vector_columns", "cut short"),

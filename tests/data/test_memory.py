@@ -39,7 +39,7 @@ def test_every_form_gives_the_features_of_the_file(form, write, monkeypatch):
 
 def test_numbers_are_a_matrix_unless_their_columns_are_named():
     frame = pd.DataFrame({"a": [1, 2], "b": pd.Series(["0.5", 3], dtype=object)})
-    for X in (frame, np.eye(2), [[1, 2]], sparse.eye(2), sparse.coo_array([1, 2])):
+    for X in (frame, pa.table({"a": [1.5]}), np.eye(2), [[1, 2]], sparse.eye(2), sparse.coo_array([1, 2])):
         assert not holds_text(X, OPTIONS)
     assert holds_text(frame, ReadOptions(numeric_columns=["a"]))
 

@@ -226,3 +226,26 @@ def test_a_model_keeps_its_word_rule_and_the_cache_keeps_rules_apart(write):
     assert read_labelled(path, old, DEFAULTS).features.nnz == next(stream_rows(path, old)).features.nnz == 1
     with pytest.raises(ConfigError, match="split by rule 1"):
         old.reading({"word_rule": 2})
+
+
+def test_tables_need_no_pandas(write, tmp_path):
+    code = """
+import sys
+sys.path.insert(0, sys.argv[2])
+import pyarrow as pa, pyarrow.parquet
+from jslide.data.memory import to_features
+from jslide.data.sources import ReadOptions, read_training
+when = pa.array([1, 2], pa.timestamp("ns"))
+table = pa.table({"text": ["a", "b"], "v": [[1.0, 2.0], None], "when": when, "tags": [["x"], ["y"]]})
+pyarrow.parquet.write_table(table, sys.argv[1])
+data, schema = read_training(sys.argv[1], ReadOptions(vector_columns="v", category_columns="when"))
+assert (to_features(table, schema) != data.features).nnz == 0
+"""
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        tmp_path / "a.parquet",
+        write("raise ImportError", "pandas.py").parent,
+    ]
+    subprocess.run(command, check=True, cwd=Path(jslide.__file__).parents[1])

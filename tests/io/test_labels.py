@@ -82,7 +82,7 @@ def test_a_model_s_bracketed_label_is_found_in_any_file(write):
 
 def test_one_column_a_label(labels_of, write):
     content, options = (
-        "id,comment,spam,rude\n1,a,1,0\n2,b,TRUE,1.0\n3,c,,no\n",
+        "id,comment,spam,rude\n1,a,1,0\n2,b,TRUE,1.00\n3,c,n/a,no\n",
         {"label_column": ["spam", "rude"]},
     )
     assert labels_of(content, **options) == ["spam", "rude spam", ""]

@@ -23,8 +23,9 @@ def test_a_label_in_a_comment_leaves_numbered_rows_numbered(write):
     ("name", "content", "labels", "warns"),
     [
         ("a.txt", "__label__São\xa0Paulo\ttea __label__a\u3000b\n", {"São\xa0Paulo", "a\u3000b"}, False),
-        ("a.txt", "__label__a, __label__b,__label__c; tea\n", {"a", "b", "c"}, True),
-        ("a.txt", '"__label__a tea __label__b"\n', {"a", "b"}, True),
+        ("a.txt", "__label__a, __label__b,__label__c tea\n", {"a", "b", "c"}, True),
+        ("a.txt", '"__label__a __label__b tea,"\n', {"a", "b"}, False),
+        ("a.txt", '__label__12" __label__, tea\n', {'12"', ","}, True),
         ("a.txt", "__label__a,b tea\n", {"a,b"}, True),
         ("a.csv", "__label__a,tea\n", {"a"}, False),
         ("a.csv", '"__label__a __label__b","tea"\n', {"a", "b"}, False),

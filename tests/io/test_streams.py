@@ -6,6 +6,7 @@ import tarfile
 
 import pytest
 
+from jslide.data.loading import read_xmc
 from jslide.errors import DataError
 from jslide.io import streams
 from jslide.io.streams import TextFile
@@ -85,3 +86,10 @@ def test_endless_blank_lines_are_refused_before_the_file_ends(blank, write, monk
     with pytest.raises(DataError, match="lines in a row are blank") as caught:
         read(write(gzip.compress(b"a\n" + blank * 100_000)))
     assert caught.value.line < 1200
+
+
+def test_so_are_endless_comments(write, monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(streams, "MAX_BLANK_LINES", 1000)
+    with pytest.raises(DataError, match="only comments"):
+        read_xmc(write("#\n" * 100_000))
