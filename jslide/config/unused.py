@@ -55,5 +55,5 @@ def _idle_keys(config: Config, is_text: bool) -> Iterator[tuple[tuple[str, ...],
         yield ("rehearse",), "there is no init_from"
     if config.valid:
         yield ("valid_rows",), "valid names a file"
-    elif config.valid_rows == 0 or (config.epochs and config.valid_rows is None):
-        yield ("patience",) * bool(config.patience), "no rows are held out; set valid_rows or valid"
+    elif config.patience and (config.valid_rows == 0 or (config.epochs and config.valid_rows is None)):
+        yield ("patience",), "no rows are held out; set valid_rows or valid"

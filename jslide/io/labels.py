@@ -20,7 +20,7 @@ logger = logging.getLogger("jslide")
 
 # Such as [misc] or <unk>: a label's name, or else a list of one, as Spark prints it.
 BRACKETED_NAME = re.compile(r"""(?!\[[-\d\s.]*\]|\{\})[\[{<](?!\s*[ub]?['"])[^\[\]{}<>]*[\]}>]""")
-_NEEDS_CARE = re.compile(r"[\[{(<\ud800-\udfff]")
+_NEEDS_CARE = re.compile(r"[\[{(<\ud800-\udfff]")  # may open a list, or is half a character
 _BITS = dict.fromkeys(["0", "0.", "0.0", "false"], False) | dict.fromkeys(["1", "1.", "1.0", "true"], True)
 _FLAGS = _BITS | dict.fromkeys(["", "no", "n", "f"], False) | dict.fromkeys(["yes", "y", "t", "x"], True)
 
@@ -67,13 +67,8 @@ class LabelCells:
     def all_at_once(self, cells: Sequence[Any]) -> tuple[list[str], list[int]] | None:
         """The labels and each cell's count, where that takes only a split. Far quicker than cell by cell."""
         separator = self._separator
-        if (
-            self._has_lists
-            or self._length
-            or len(separator) != 1
-            or separator == " "
-            or not are_strings(cells)
-        ):
+        is_one_mark = len(separator) == 1 and separator != " "
+        if self._has_lists or self._length or not (is_one_mark and are_strings(cells)):
             return None
         joined = separator.join(cells)
         if _NEEDS_CARE.search(joined):
