@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dataclasses
 import functools
 import itertools
 import json
@@ -29,13 +30,17 @@ from scipy import sparse
 from shaped import SHAPES, make_shaped
 from top_k import milliseconds
 
+import jslide
 from jslide.cli.jax_setup import prepare_jax
 from jslide.config.files import parse_assignments, read_settings_file
 from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.ops.backend import use_backend
+from jslide.ops.shards import ONE_SHARD
+from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
+from jslide.training.feed import BatchLayout, Examples, Feeder
 from jslide.training.job import start_engine
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -173,6 +178,38 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
     }
 
 
+def own_loop(case: Case, data: Dataset, seconds: float) -> float:
+    """Milliseconds a step of the loop in docs/library.md, on the command's modules and batches."""
+    config = resolve(Config.from_settings(case.settings), data)
+    blueprint, examples = Blueprint.of(config, data), Examples(data.features, data.labels)
+    adam = dataclasses.replace(blueprint.head["optimizer"], learning_rate=config.learning_rate)
+    words = jslide.RowTable(data.features.shape[1], config.hidden[-1], adam, rngs=jax.random.key(0))
+    head = jslide.SampledHead(**blueprint.head.copy({"optimizer": adam}), rngs=jax.random.key(1))
+    layout, period = BatchLayout.of(examples, config.batch_size), -(-config.rebuild_rows // config.batch_size)
+    feeder = Feeder(layout, examples, ONE_SHARD, 0, resident=True)
+    epoch = feeder.shuffle(np.arange(data.labels.shape[0]), 0)
+    feed = feeder.timed(feeder.feed(epoch, range(epoch.steps)), epoch, 0, (1, 1))
+    batches = [jax.jit(layout.batch)(feed, step % epoch.steps)[0] for step in range(period)]
+
+    @jax.jit(donate_argnames=("words", "head"))
+    def step(words: Any, head: Any, x: Any, y: Any) -> Any:
+        sums_grad, update = jax.grad(head.loss, has_aux=True)(words(x), y)
+        words.update(words.gradient(x, sums_grad))
+        head.update(update)
+        return words, head
+
+    times = []
+    while sum(times[1:]) < WINDOWS * seconds:
+        start = time.perf_counter()
+        for _ in range(5):
+            for x, y in batches:
+                words, head = step(words, head, x, y)
+            head.rebuild()
+        jax.block_until_ready(head)
+        times.append(time.perf_counter() - start)
+    return float(np.mean(times[1:])) / (5 * period) * 1e3
+
+
 def print_kernels(run: Callable[[int], Any], steps: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
@@ -194,6 +231,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--own-loop", action="store_true", help="also time a loop over the public modules")
     parser.add_argument("--seconds", type=float, default=0.6, help="of each timed window")
     parser.add_argument("--fraction", type=float, default=1.0, help="share of the rows to make")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
@@ -206,6 +244,10 @@ def main() -> None:
     for name in names:
         case = CASES[name]._replace(settings=CASES[name].settings | parse_assignments(arguments.set))
         result = measure(case, case_data(case, made[case.shape]), arguments.seconds, arguments.profile)
+        if arguments.own_loop:
+            result["own_loop_ms"] = round(
+                own_loop(case, case_data(case, made[case.shape]), arguments.seconds), 4
+            )
         if not case.labels:
             baseline = yardstick(case.shape, case.settings["batch_size"], case.settings["hidden"][0])
             result |= {"yardstick_ms": round(baseline, 3), "speed_up": round(baseline / result["step_ms"], 2)}

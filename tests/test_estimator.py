@@ -92,7 +92,7 @@ def test_a_threshold_gives_just_the_labels_that_reach_it(threshold, several):
 
 
 def test_with_no_threshold_an_unsure_row_gets_its_best_label(several):
-    blank = np.zeros((1, CLASSES))
+    blank = np.ones((1, CLASSES))
     assert several.predict_proba(blank).max() < 0.5
     assert (
         copy.copy(several).set_params(threshold=None).predict(blank)

@@ -14,6 +14,7 @@ from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, DataError
 from jslide.inference.model import Model
 from jslide.inference.requests import as_exclusions, check_k
+from jslide.io.arrays import as_label_matrix
 
 PROPENSITY_A, PROPENSITY_B = 0.55, 1.5
 _DECIMALS = 4
@@ -49,6 +50,40 @@ def evaluate(
         )
         scorer.add(model.predict(features, k, exclude=excluded, search=search)[0], labels)
     return {name: round(value, _DECIMALS) for name, value in scorer.result().items()}
+
+
+def ranking_metrics(
+    ids: Any,
+    targets: Any,
+    ks: Sequence[int] = (1, 3, 5),
+    *,
+    label_counts: Any = None,
+    training_rows: int | None = None,
+) -> dict[str, float]:
+    """Precision, nDCG and recall at each k, in percent over every row, as "p@1", "ndcg@1" and "recall@1".
+
+    Args:
+        ids: [rows, n] predicted labels, best first, as `top_k` and `predict` give them.
+        targets: The true labels: ids, [rows] or [rows, n] with -1 in empty places; or a sparse matrix.
+        ks: The ranks to score at.
+        label_counts: [labels], each one's training rows. It adds the propensity-scored "psp@k" and "psndcg@k".
+        training_rows: Their number, by default the sum of the counts, which is right for one label a row.
+
+    Example:
+        >>> jslide.ranking_metrics(head.top_k(hidden, 10)[0], targets, ks=[10])["recall@10"]
+    """
+    ids, truth = np.asarray(ids), as_label_matrix(targets)
+    if ids.ndim != 2 or ids.dtype.kind not in "iu" or len(ids) != truth.shape[0]:
+        raise DataError(
+            f"ids must be integers of the shape [{truth.shape[0]}, n]; got {ids.dtype} {ids.shape}."
+        )
+    counts = np.zeros(1, int) if label_counts is None else np.asarray(label_counts)
+    scorer = Scorer(ks, counts, training_rows or int(counts.sum()))
+    if max(scorer.ks) > ids.shape[1]:
+        raise DataError(f"a score at {max(scorer.ks)} needs that many ids a row; got {ids.shape[1]}.")
+    scorer.add(ids, truth)
+    kinds = ("p", "ndcg", "recall") + (() if label_counts is None else ("psp", "psndcg"))
+    return {name: value for name, value in scorer.result().items() if name.partition("@")[0] in kinds}
 
 
 def check_propensity(name: str, value: Any) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jslide.errors import DataError
-from jslide.io.matrices import check_size, make_csr, row_of
+from jslide.io.matrices import as_indicator, check_size, keep_values, make_csr, row_of
 
 
 def as_features(X: Any) -> sparse.csr_matrix:
@@ -48,6 +48,21 @@ def as_features(X: Any) -> sparse.csr_matrix:
             f"{kind}. Replace it with a finite number."
         )
     return matrix
+
+
+def as_label_matrix(targets: Any) -> sparse.csr_matrix:
+    """A 0/1 matrix, from a sparse one, or from ids: [rows], or [rows, n] with -1 in empty places."""
+    if not sparse.issparse(targets):
+        ids = np.asarray(targets).reshape(len(targets), -1)
+        if ids.dtype.kind not in "iu":
+            raise DataError(
+                f"the labels must be ids, which are integers, or a sparse matrix; got {ids.dtype}."
+            )
+        check_size(width := int(ids.max(initial=0)) + 1)
+        offsets = np.arange(len(ids) + 1) * ids.shape[1]
+        targets = make_csr((ids >= 0).ravel(), np.maximum(ids, 0).ravel(), offsets, width)
+    matrix = as_features(targets)
+    return as_indicator(keep_values(matrix, matrix.data != 0, matrix.shape[1]))
 
 
 def _dense(X: Any) -> np.ndarray:

@@ -144,9 +144,9 @@ def _mapped(path: str | Path) -> pa.Buffer:
         return file.read_buffer()
 
 
-def _checksum(data: pa.Buffer) -> bytes:
+def _checksum(data: pa.Buffer, spread: Callable[..., Any] = ordered_map) -> bytes:
     pieces = (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
-    return hashlib.sha256(str(list(ordered_map(zlib.crc32, pieces))).encode()).digest()[:_CHECKSUM_BYTES]
+    return hashlib.sha256(str(list(spread(zlib.crc32, pieces))).encode()).digest()[:_CHECKSUM_BYTES]
 
 
 def _load(slot: Path, stamp: list[Any], paths: Sequence[str]) -> Entry | None:
@@ -180,7 +180,7 @@ def _write(slot: Path, arrays: dict[str, pa.Array], index: str) -> None:
             with pa.ipc.new_stream(file, batch.schema) as stream:
                 stream.write_batch(batch)
             file.flush()
-            file.write(_checksum(_mapped(partial)))
+            file.write(_checksum(_mapped(partial), map))  # no thread can start once the program is ending
         make_room(slot.parent, MAX_BYTES, MAX_ENTRIES)  # another run may have written meanwhile
     except OSError as error:
         logger.debug(f"The parsed data was not cached in {slot.parent}: {error}")

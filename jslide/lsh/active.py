@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jslide.ops.duplicates import first_places
-from jslide.ops.sparse import PAD, SparseRows
+from jslide.ops.sparse import PAD, SparseRows, take
 
 ALIGNMENT = 16  # of a shared set's size, which keeps the rows of its matrix products aligned
 
@@ -80,3 +80,24 @@ def active_set(
     by_chance = (slots >= count) & (ids != PAD)
     chances = log_chance(jnp.minimum(candidates, labels - 1)).astype(jnp.float32)
     return Active(ids, jnp.where(by_chance, chances, 0.0), first[:count])
+
+
+def with_certain(active: Active, extra: jax.Array, labels: int) -> Active:
+    """Adds [n] ids, or `PAD`, to a shared set. They are there whatever was drawn, so their chance is 1."""
+    extra = jnp.pad(extra, (0, -len(extra) % ALIGNMENT), constant_values=PAD)
+    candidates = jnp.concatenate([active.ids, extra])
+    first = first_places(candidates, labels)
+    ids = jnp.where(first == jnp.arange(len(first), dtype=jnp.int32), candidates, PAD)
+    log_chance = jnp.pad(active.log_chance, (0, len(extra))).at[first[len(active.ids) :]].set(0, mode="drop")
+    return active._replace(ids=ids, log_chance=log_chance)
+
+
+def packed(active: Active, labels: int) -> Active:
+    """A shared set with its empty slots last, and no more slots than there are labels."""
+    filled, slots = active.ids != PAD, min(len(active.ids), labels + -labels % ALIGNMENT)
+    places = jnp.where(filled, jnp.cumsum(filled, dtype=jnp.int32) - 1, PAD)
+    return active._replace(
+        ids=jnp.full(slots, PAD, jnp.int32).at[places].set(active.ids, mode="drop"),
+        log_chance=jnp.zeros(slots, jnp.float32).at[places].set(active.log_chance, mode="drop"),
+        positive_slots=take(places, active.positive_slots, PAD),
+    )

@@ -8,17 +8,32 @@ import jax
 
 
 class HashFamily(Protocol):
-    """A frozen dataclass that gives each vector one bucket in each of several tables."""
+    """A frozen dataclass that gives each vector one bucket in each of several tables.
+
+    `SharedSampler` and `PerRowSampler` take any. Its methods must be pure, and work under `jax.jit`.
+    """
 
     @property
-    def tables(self) -> int: ...
+    def tables(self) -> int:
+        """Their number."""
 
     @property
     def buckets(self) -> int:
         """A table's number of buckets. Every code is below it, whatever the input."""
 
     def draw(self, key: jax.Array, width: int) -> Any:
-        """Random hash functions for vectors of this width, as a pytree of arrays."""
+        """Makes random hash functions, as a pytree of arrays.
+
+        Args:
+            key: A random key.
+            width: Of the vectors.
+        """
 
     def codes(self, functions: Any, vectors: jax.Array, centre: jax.Array | None = None) -> jax.Array:
-        """[n, tables] int32 for [n, width] vectors. With a `centre`, what is hashed is v / |v| - centre."""
+        """Each vector's bucket in each table: [n, tables] int32.
+
+        Args:
+            functions: What `draw` made.
+            vectors: [n, width].
+            centre: [width]. If it is given, hash v / |v| - centre, which fills the buckets more evenly.
+        """

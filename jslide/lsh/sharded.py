@@ -41,7 +41,7 @@ class ShardSampler:
         block = shards.block(self.labels)
         own = positives._replace(ids=shards.local_ids(positives.ids, block))
         active = sampler.sample(state, key, hidden, own if self._divides else positives, row_mask)
-        if shards.mesh is None:
+        if shards.axis is None:
             return active
         ids = active.ids if self._divides else shards.local_ids(active.ids, block)
         return active._replace(
@@ -52,7 +52,7 @@ class ShardSampler:
 
     @property
     def _divides(self) -> bool:
-        return self.shards.mesh is not None and hasattr(self.sampler, "for_shard")
+        return self.shards.axis is not None and hasattr(self.sampler, "for_shard")
 
     def _own(self, key: jax.Array) -> tuple[Any, jax.Array]:
         if not self._divides:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy.typing as npt
 from jslide.errors import ConfigError
 from jslide.lsh.active import Active, active_set
 from jslide.ops import noise
-from jslide.ops.sparse import SparseRows
+from jslide.ops.sparse import PAD, SparseRows, take
 
 
 class Lottery(NamedTuple):
@@ -22,9 +22,10 @@ class Lottery(NamedTuple):
     Tickets are whole numbers, so rounding never makes a label's chance differ from the one that is stated.
     """
 
-    certain: jax.Array  # int32: the labels so common that they are always active. They hold no tickets
+    # int32: the labels so common that they are always active, and hold no tickets. Orbax saves no empty array.
+    certain: jax.Array | None
     ends: jax.Array  # [labels] uint32: one past each label's last ticket
-    log_chance: jax.Array  # [labels] float32
+    log_chance: jax.Array  # [labels] float32, for the sampler that made it
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,11 +97,8 @@ def _lottery(weights: np.ndarray, negatives: int) -> Lottery:
         # Each label gets one ticket, so that none is out of reach, and its share of the rest.
         sums, least = np.cumsum(np.where(certain, 0, weights)), np.cumsum(~certain)
         ends = least + np.floor(sums / sums[-1] * (blocks * size - least[-1])).astype(np.int64)
-        held = np.diff(ends, prepend=0)
-        first = np.minimum(held, size - (ends - held) % size) / size  # of the block in which its run starts
-        second = np.minimum(held / size - first, 1)  # of the next
-        chances = np.where(certain, 1, first + second - first * second)
-    ids = jnp.asarray(np.flatnonzero(certain), jnp.int32)
+        chances = np.where(certain, 1, _chances(np, np.append(0, ends[:-1]), ends, size))
+    ids = jnp.asarray(np.flatnonzero(certain), jnp.int32) if certain.any() else None
     return Lottery(ids, jnp.asarray(ends.astype(np.uint32)), jnp.asarray(np.log(chances), jnp.float32))
 
 
@@ -122,12 +120,27 @@ def _block_size(blocks: int) -> int:
     return 1 << (32 - int(blocks).bit_length())
 
 
+def _chances(xp: Any, starts: Any, ends: Any, size: Any) -> Any:
+    """Of the runs of tickets from `starts` up to `ends`, in blocks of `size`. `xp` is NumPy, or JAX's."""
+    first = xp.minimum(ends - starts, size - starts % size)  # in the block in which a run starts
+    second = xp.minimum(ends - starts - first, size)  # in the next
+    first, second = xp.divide(first, size), xp.divide(second, size)
+    return first + second - first * second
+
+
 def _draw(lottery: Lottery, key: jax.Array, negatives: int, positives: SparseRows) -> Active:
-    labels, drawn = len(lottery.ends), lottery.certain
-    if len(drawn) < labels:
-        blocks = negatives - len(drawn)
-        size = np.uint32(_block_size(blocks))
-        tickets = jnp.arange(blocks, dtype=jnp.uint32) * size + noise.bits(key, (blocks,)) % size
-        winners = jnp.searchsorted(lottery.ends, tickets, side="right", method="scan_unrolled")
-        drawn = jnp.concatenate([drawn, winners.astype(jnp.int32)])
-    return active_set(positives, drawn, lambda ids: lottery.log_chance[ids], labels)
+    """The blocks and the chances are worked out here, so that the lottery of any sampler gives no bias."""
+    ends, certain = lottery.ends, jnp.zeros(0, jnp.int32) if lottery.certain is None else lottery.certain
+    if len(certain) == len(ends):
+        return active_set(positives, certain, jnp.zeros_like, len(ends))
+    one, blocks, last = np.uint32(1), jnp.arange(negatives - len(certain), dtype=jnp.uint32), ends[-1] - 1
+    size = one << jnp.minimum(32 - jax.lax.clz(last // np.uint32(len(blocks))), 31)
+    tickets = blocks * size + noise.bits(key, blocks.shape) % size
+    winners = jnp.searchsorted(ends, tickets, side="right", method="scan_unrolled").astype(jnp.int32)
+    winners = jnp.where((blocks <= last // size) & (tickets <= last), winners, PAD)
+
+    def log_chance(ids: jax.Array) -> jax.Array:
+        starts = take(ends, ids - 1)
+        return jnp.where(starts == ends[ids], 0, jnp.log(_chances(jnp, starts, ends[ids], size)))
+
+    return active_set(positives, jnp.concatenate([certain, winners]), log_chance, len(ends))

@@ -1,75 +1,200 @@
-"""The sampled softmax from hidden vectors to gradients: gather, score, and differentiate."""
+"""The sampled loss from hidden vectors to gradients: gather, score, and differentiate.
+
+Each device scores its rows of the batch against its shard of the labels. The loss itself runs between the
+forward and the backward pass, on whole arrays, so it may be any function of the caller's.
+"""
 
 from __future__ import annotations
 
+import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jslide.errors import DataError
 from jslide.lsh.active import Active
-from jslide.nn.losses import Loss
-from jslide.nn.row_grad import RowGrad
-from jslide.nn.scoring import score
+from jslide.nn.losses import LogitLoss, Loss
+from jslide.nn.row_grad import Origin, RowGrad
+from jslide.nn.scoring import active_logits, roles, score, score_in_chunks
+from jslide.nn.targets import Targets
 from jslide.ops.backend import matmul_dtype
 from jslide.ops.gather import TINY_SQUARE, gather_rows, inverse_lengths, through_unit
-from jslide.ops.shards import ONE_SHARD, Shards
+from jslide.ops.meshes import axis_names
+from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
 from jslide.ops.sparse import PAD, SparseRows, take
 
 _HUGE_FACTOR = 0.9 * TINY_SQUARE**-0.5
 
 
-class HeadGradients(NamedTuple):
-    """The loss, and its gradients. With a set of labels for each row, those of the weights are dense."""
+class Weights(NamedTuple):
+    """The head's own, split by label. Their gradients are `RowGrad`s, or dense with a set for each row."""
 
-    loss: jax.Array
-    hidden: jax.Array
-    table: RowGrad | jax.Array
-    bias: RowGrad | jax.Array | None
+    table: Any  # [labels, width], or None
+    bias: Any  # [labels, 1], or None
 
 
-def head_gradients(
-    table: jax.Array,
-    bias: jax.Array | None,
-    scale: float | None,
-    hidden: jax.Array,
-    active: Active,
-    positives: SparseRows,
-    loss: Loss,
-    shards: Shards = ONE_SHARD,
-) -> HeadGradients:
-    """`table`, `bias` [labels, 1] and `active` are one shard's, and `positives` the whole batch's."""
-    shared, cosine = active.ids.ndim == 1, scale is not None
-    rows, biases = table, bias
-    if shared:
-        rows = gather_rows(table, active.ids, matmul_dtype(), unit=cosine)
-        biases = None if bias is None else take(bias, active.ids).astype(jnp.float32)
+class Inputs(NamedTuple):
+    """The caller's, to which the loss passes its gradient."""
 
-    def scores(hidden: jax.Array, rows: jax.Array, biases: Any) -> tuple[jax.Array, jax.Array]:
-        if scale is not None:
-            factors = inverse_lengths(hidden)
-            # A zero vector has no direction, and would get a gradient a million times the others'.
-            hidden = hidden * jnp.where(factors < _HUGE_FACTOR, scale * factors, 0)
-            if not shared:
-                rows = rows.astype(jnp.float32) * inverse_lengths(rows.astype(jnp.float32))
-        return score(
-            hidden, rows, active, positives, bias=None if bias is None else biases[:, 0], bound=scale
+    hidden: Any  # [rows, width]
+    encoded: Any  # the label encoder's vectors for each shard's slots, one shard after another; or None
+    scale: Any  # a learned one, or None
+
+
+@dataclass(frozen=True)
+class Objective:
+    """All that is fixed when a loss is compiled."""
+
+    loss: Loss | LogitLoss
+    label_weight_power: float
+    scale: float | None  # of cosines; None for dot products
+    labels: int
+    shards: Shards = ONE_SHARD  # of the labels
+    batch: Shards = ONE_SHARD  # of the rows
+    encodes: bool = False  # whether a label encoder adds to the label vectors
+    in_chunks: bool = False
+
+    def __call__(
+        self, weights: Weights, inputs: Inputs, active: Active, targets: Targets, log_prior: Any = None
+    ) -> tuple[jax.Array, Weights]:
+        """The loss, and the gradients of the weights. `active` is stacked by shard."""
+        split, kept = self.shards.split, self._devices.split
+        inputs_spec = Inputs(self.batch.split, WHOLE, WHOLE)
+        scores_spec = self.batch.split if isinstance(self.loss, LogitLoss) else WHOLE
+        forward = self._devices.map(
+            self._forward, (split, split, inputs_spec, WHOLE, WHOLE), (scores_spec, kept)
+        )
+        backward = self._devices.map(self._backward, (split, split, kept, scores_spec), (inputs_spec, split))
+
+        weights, active, *fixed = jax.lax.stop_gradient((weights, active, inputs, targets.labels, log_prior))
+        scores, residuals = forward(weights, active, *fixed)
+        value, scores_grad = jax.value_and_grad(self._loss)(scores, targets)
+        inputs_grad, weights_grad = backward(weights, active, residuals, jax.lax.stop_gradient(scores_grad))
+        return _with_gradient(value, inputs, inputs_grad), weights_grad
+
+    @property
+    def _devices(self) -> Shards:
+        axes = axis_names((self.shards.axis, self.batch.axis))
+        return Shards(self.shards.mesh or self.batch.mesh, tuple(sorted(axes)) or None)
+
+    def _loss(self, scores: Any, targets: Targets) -> jax.Array:
+        if not isinstance(self.loss, LogitLoss):
+            return self.loss(*scores, targets.weighted(self.label_weight_power))
+        if (losses := self.loss.function(*scores)).shape != targets.counts.shape:
+            raise DataError(f"a LogitLoss must give a loss for each row; got the shape {losses.shape}.")
+        return jnp.sum(jnp.where(targets.counts > 0, losses, 0) * targets.weights)
+
+    def _forward(
+        self, weights: Weights, active: Active, inputs: Inputs, positives: SparseRows, log_prior: Any
+    ) -> tuple[Any, Any]:
+        """What the loss takes, and what the backward pass needs."""
+        shards, devices = self.shards, self._devices
+        active, positives = self._own_rows(shards.unstack(active), positives)
+        vectors, bias = self._gather(weights, active.ids, inputs.encoded, log_prior)
+        score_all = functools.partial(self._score, active, positives)
+        own, pullback = jax.vjp(score_all, inputs.hidden, vectors, bias, inputs.scale)
+        if isinstance(self.loss, LogitLoss):
+            return shards.join((own, *roles(active, positives)), axis=1), devices.stack((pullback, None))
+        negatives = shards.logsumexp(own[0])
+        shares = 1.0 if shards.axis is None else jnp.exp(own[0] - negatives), active.positive_slots != PAD
+        return (self.batch.join(negatives), devices.sum(own[1])), devices.stack((pullback, shares))
+
+    def _backward(self, weights: Weights, active: Active, residuals: Any, scores_grad: Any) -> Any:
+        shards, (pullback, shares) = self.shards, self._devices.unstack(residuals)
+        if isinstance(self.loss, LogitLoss):
+            own = shards.own(scores_grad[0], axis=1)
+        else:
+            own = self.batch.own(scores_grad[0]) * shares[0], jnp.where(shares[1], scores_grad[1], 0)
+        hidden_grad, vectors_grad, bias_grad, scale_grad = pullback(own)
+        vectors_grad, bias_grad = self.batch.sum((vectors_grad, bias_grad))
+        encoded_grad = shards.join(vectors_grad) if self.encodes else None
+        inputs_grad = Inputs(shards.sum(hidden_grad), encoded_grad, self._devices.sum(scale_grad))
+
+        ids = shards.unstack(active.ids)
+        table = None if weights.table is None else self._table_grad(weights.table, ids, vectors_grad)
+        return inputs_grad, Weights(
+            table, None if weights.bias is None else self._at(ids, bias_grad[:, None])
         )
 
-    (own, logits), backward = jax.vjp(scores, hidden, rows, biases)
-    negatives = shards.logsumexp(own)
-    value, (negatives_grad, logits_grad) = jax.value_and_grad(loss, (0, 1))(
-        negatives, shards.sum(logits), positives
-    )
-    if shards.mesh is not None:
-        negatives_grad *= jnp.exp(own - negatives)
-    hidden_grad, table_grad, bias_grad = backward(
-        (negatives_grad, jnp.where(positives.ids == PAD, 0, logits_grad))
-    )
-    if shared:
-        ids, by_direction = shards.global_ids(active.ids, len(table)), table_grad if cosine else None
-        if cosine:
-            table_grad = through_unit(take(table, active.ids), table_grad).astype(table_grad.dtype)
-        table_grad = RowGrad(ids, table_grad, by_direction=by_direction, shards=shards)
-        bias_grad = None if bias is None else RowGrad(ids, bias_grad, shards=shards)
-    return HeadGradients(value, shards.sum(hidden_grad), table_grad, bias_grad)
+    def _own_rows(self, active: Active, positives: SparseRows) -> tuple[Active, SparseRows]:
+        if (batch := self.batch).axis is None:
+            return active, positives
+        count = batch.block(positives.row_count)
+        rows = batch.local_ids(positives.rows, count)
+        offsets = jax.lax.dynamic_slice_in_dim(positives.offsets, batch.index() * count, count + 1)
+        active = active._replace(positive_slots=jnp.where(rows == PAD, PAD, active.positive_slots))
+        if active.ids.ndim == 2:
+            active = active._replace(ids=batch.own(active.ids), log_chance=batch.own(active.log_chance))
+        return active, positives._replace(offsets=offsets, rows=jnp.where(rows == PAD, 0, rows))
+
+    def _gather(self, weights: Weights, ids: jax.Array, encoded: Any, log_prior: Any) -> tuple[Any, Any]:
+        """The vectors that `score` takes, and what is added to their logits."""
+        shards, block = self.shards, self.shards.block(self.labels)
+        rows = scored_rows(ids, block)
+        if self.encodes:
+            vectors = shards.own(encoded)
+            vectors += 0 if weights.table is None else take(weights.table, rows).astype(jnp.float32)
+        elif ids.ndim == 1:
+            vectors = gather_rows(weights.table, ids, matmul_dtype(), unit=self.scale is not None)
+        else:
+            vectors = weights.table
+        terms = [] if weights.bias is None else [take(weights.bias[:, 0], rows)]
+        terms += [] if log_prior is None else [take(log_prior, shards.global_ids(rows, block))]
+        return vectors, sum(terms) if terms else None
+
+    def _score(
+        self,
+        active: Active,
+        positives: SparseRows,
+        hidden: jax.Array,
+        vectors: jax.Array,
+        bias: Any,
+        scale: Any,
+    ) -> Any:
+        shared, bound = active.ids.ndim == 1, self.scale if scale is None else None
+        if self.scale is not None:
+            factors = inverse_lengths(hidden)
+            # A zero vector has no direction, and would get a gradient a million times the others'.
+            hidden *= jnp.where(factors < _HUGE_FACTOR, (bound or scale) * factors, 0)
+            if self.encodes or not shared:  # the others were gathered at length 1
+                vectors = vectors.astype(jnp.float32) * inverse_lengths(vectors.astype(jnp.float32))
+        elif scale is not None:
+            hidden *= scale
+        vectors = vectors.astype(matmul_dtype()) if shared else vectors
+        if isinstance(self.loss, LogitLoss):
+            return active_logits(hidden, vectors, active, bias)
+        if self.in_chunks:
+            return score_in_chunks(hidden, vectors, active, positives, bias)
+        return score(hidden, vectors, active, positives, bias=bias, bound=bound)
+
+    def _table_grad(self, table: jax.Array, ids: jax.Array, vectors_grad: jax.Array) -> RowGrad | jax.Array:
+        if self.scale is None or self.encodes or ids.ndim == 2:
+            return self._at(ids, vectors_grad)
+        values = through_unit(take(table, ids), vectors_grad).astype(vectors_grad.dtype)
+        return self._at(ids, values, by_direction=vectors_grad)
+
+    def _at(self, ids: jax.Array, values: jax.Array, by_direction: Any = None) -> RowGrad | jax.Array:
+        if ids.ndim == 2:
+            return values
+        origin = Origin(self.labels, len(ids), self.shards)
+        ids = self.shards.global_ids(ids, self.shards.block(self.labels))
+        return RowGrad(ids, values, by_direction=by_direction, origin=origin)
+
+
+def scored_rows(ids: jax.Array, block: int) -> jax.Array:
+    """The rows of a shard that are read for an active set: with a set for each row, all of them."""
+    return ids if ids.ndim == 1 else jnp.arange(block, dtype=jnp.int32)
+
+
+@jax.custom_jvp
+def _with_gradient(value: jax.Array, inputs: Inputs, gradients: Inputs) -> jax.Array:
+    """`value`, as a function of `inputs` too, whose gradients are already known."""
+    return value
+
+
+@_with_gradient.defjvp
+def _derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    terms = jax.tree.map(lambda gradient, change: jnp.sum(gradient * change), primals[2], tangents[1])
+    return primals[0], sum(jax.tree.leaves(terms), tangents[0])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,31 +19,27 @@ from jslide.lsh.active import Sampler
 from jslide.lsh.full import FullSampler
 from jslide.lsh.sharded import ShardSampler
 from jslide.lsh.shared import SharedSampler
-from jslide.nn.gradients import HeadGradients, head_gradients
+from jslide.nn.drawing import QUERIES, draw, is_crowded
+from jslide.nn.gradients import Inputs, Objective, Weights
+from jslide.nn.head_model import as_model
+from jslide.nn.head_update import HeadUpdate
+from jslide.nn.label_encoder import LabelEncoder, encode, encode_all
 from jslide.nn.label_index import LabelIndex
-from jslide.nn.losses import Loss, decoupled_loss
+from jslide.nn.losses import LogitLoss, Loss, decoupled_loss
 from jslide.nn.row_adam import RowAdam
 from jslide.nn.row_grad import RowGrad
-from jslide.nn.row_table import RowTable, next_key
-from jslide.nn.targets import as_positives
+from jslide.nn.row_table import RowTable, next_key, normal_rows
+from jslide.nn.targets import as_ids, as_targets, log_shares
 from jslide.nn.variables import SamplerState, TrainingState, split_over
 from jslide.ops import noise
-from jslide.ops.shards import WHOLE, Shards
+from jslide.ops.chunked_softmax import chunk_size
+from jslide.ops.meshes import axis_names, reshard
+from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
 from jslide.ops.sparse import PAD, SparseRows
+from jslide.saved.folder import write_model
 from jslide.saved.parts import Part
 
 _NEGATIVES = 8192
-_QUERIES = 128  # recent hidden vectors: enough to place their mean direction
-
-
-class HeadUpdate(NamedTuple):
-    """What `SampledHead.loss` leaves for `SampledHead.update`."""
-
-    table: RowGrad | jax.Array  # gradients; dense if each row has an active set of its own
-    bias: RowGrad | jax.Array | None
-    queries: jax.Array
-    rows: jax.Array  # that the loss is a mean of
-    trimmed: jax.Array  # negatives that were drawn but found no room
 
 
 class SampledHead(nnx.Module):
@@ -56,7 +54,7 @@ class SampledHead(nnx.Module):
         optimizer: A `RowAdam`, or None for a head that is not trained.
         rngs: An `nnx.Rngs`, or a random key.
         sampler: Chooses the active labels. The default is `SharedSampler(labels, 8192)`.
-        loss: `decoupled_loss` or `softmax_loss`.
+        loss: `decoupled_loss`, `softmax_loss`, `binary_loss`, or a `Loss` or `LogitLoss` of your own.
         label_weight_power: Each of a row's n labels weighs n to the minus this.
         scale: A logit is this times the cosine of a hidden vector and a row of `table`; or, with None,
             their dot product.
@@ -64,6 +62,8 @@ class SampledHead(nnx.Module):
         init_scale: The standard deviation of the first weights.
         bias_init_scale: The same for the bias.
         dtype: Of the table: float32 or bfloat16.
+        label_vectors: Where they come from: the head's own "table"; the `label_encoder` that you pass to
+            each method, "encoder"; or the sum of "both".
         mesh: Splits the labels over the devices of its `axis`.
         axis: A name of the mesh's, by default its last.
 
@@ -82,32 +82,51 @@ class SampledHead(nnx.Module):
         *,
         rngs: nnx.Rngs | jax.Array,
         sampler: Sampler | None = None,
-        loss: Loss = decoupled_loss,
+        loss: Loss | LogitLoss = decoupled_loss,
         label_weight_power: float = 0.5,
         scale: float | None = 12.0,
         use_bias: bool = False,
         init_scale: float = 0.01,
         bias_init_scale: float = 0.0,
         dtype: jax.typing.DTypeLike = jnp.float32,
+        label_vectors: Literal["table", "encoder", "both"] = "table",
         mesh: Mesh | None = None,
         axis: str | None = None,
     ) -> None:
         if scale is not None and not scale > 0:
             raise ConfigError(f"scale must be above 0, or None for dot products; got {scale}.")
-        if (sampled := getattr(sampler, "labels", labels)) != labels:
-            raise ConfigError(f"the head has {labels} labels, but its sampler has {sampled}.")
+        if label_vectors not in ("table", "encoder", "both"):
+            raise ConfigError(f"label_vectors must be table, encoder or both; got {label_vectors!r}.")
+        self.labels, self.width, self.shards = int(labels), int(width), Shards.along(mesh, axis)
+        self.sampler = nnx.static(_checked(sampler or SharedSampler(self.labels, _NEGATIVES), self.labels))
+        self.scale, self.label_vectors = None if scale is None else float(scale), label_vectors
+        self._loss, self._label_weight_power = nnx.static(loss), float(label_weight_power)
+
         key, table = next_key(rngs), functools.partial(RowTable, labels, mesh=mesh, axis=axis)
-        self.table = table(width, optimizer, rngs=noise.fold_in(key, 0), init_scale=init_scale, dtype=dtype)
+        first = {"rngs": noise.fold_in(key, 0), "init_scale": init_scale, "dtype": dtype}
+        self.table: Any = nnx.data(None if label_vectors == "encoder" else table(width, optimizer, **first))
         undecayed = optimizer and dataclasses.replace(optimizer, weight_decay=0.0)
         self.bias = nnx.data(
             table(1, undecayed, rngs=noise.fold_in(key, 1), init_scale=bias_init_scale) if use_bias else None
         )
-        self.sampler = nnx.static(SharedSampler(int(labels), _NEGATIVES) if sampler is None else sampler)
-        self.scale = None if scale is None else float(scale)
-        self._loss, self._label_weight_power = loss, float(label_weight_power)
+        if self.table is None:  # which would have counted them
+            self._steps = TrainingState(self.shards.put(np.int32(0)))
         self._seed = TrainingState(noise.bits(noise.fold_in(key, 2), (2,)))  # plain words save anywhere
-        self._queries = TrainingState(jnp.zeros((_QUERIES, width), jnp.float32))
+        self._queries = TrainingState(jnp.zeros((QUERIES, width), jnp.float32))
         self._start_sampler()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of release 0.1 has only its table to tell its sizes."""
+        if "labels" not in state:
+            labels, width = state["table"].weights.shape
+            sizes = {"labels": labels, "width": width, "shards": ONE_SHARD, "_state_shapes": None}
+            state = state | sizes | {"label_vectors": "table"}
+        vars(self).update(state)
+
+    @property
+    def steps(self) -> jax.Array | int:
+        """The number of updates so far."""
+        return self._steps.get_value() if self.table is None else self.table.steps
 
     def loss(
         self,
@@ -117,46 +136,64 @@ class SampledHead(nnx.Module):
         mask: jax.Array | None = None,
         weights: jax.Array | None = None,
         exact: bool = False,
+        label_encoder: LabelEncoder | None = None,
+        scale: jax.Array | float | None = None,
+        negatives: jax.Array | None = None,
+        prior: jax.Array | None = None,
+        loss: Loss | LogitLoss | None = None,
+        batch_axis: str | tuple[str, ...] | None = None,
     ) -> tuple[jax.Array, HeadUpdate]:
         """The mean loss of the rows that have a label and are in `mask`, and what to pass to `update`.
 
+        The loss has a first derivative by `hidden`, `weights`, `scale`, and whatever `label_encoder` and
+        `loss` close over.
+
         Args:
-            hidden: [..., width]. The loss has a first derivative by it.
+            hidden: [..., width].
             targets: Label ids: [...] for one a row, or [..., n] with -1 in empty places. Or `SparseRows` of
                 distinct ids, whose values weigh the labels.
             mask: [...], false for padding.
             weights: [...], which multiply the rows' losses.
-            exact: Score every label.
+            exact: Score every label, in bounded memory unless the loss is a `LogitLoss`.
+            label_encoder: From [n] label ids to [n, width], for a head whose `label_vectors` need one.
+            scale: A number in place of the head's, such as 1 over a learned temperature.
+            negatives: Label ids of any shape, with -1 in empty places, to be active beside the sample.
+            prior: [labels] counts or frequencies. The log of a label's share is added to its logit in this
+                loss alone, so that the head learns to rank as if all labels were equally common.
+            loss: In place of the head's.
+            batch_axis: The mesh axis along which devices share out the rows. By default it is the one that
+                the type of `hidden` names, if the mesh's axes are explicit.
         """
-        flat, shape, shards = self._flat(hidden), np.shape(hidden)[:-1], self.table.shards
-        for name, given in (("mask", mask), ("weights", weights)):
-            if given is not None and np.shape(given) != shape:
-                raise DataError(f"{name} must have the shape {shape}, like hidden's; got {np.shape(given)}.")
-        mask = jnp.ones(shape, bool) if mask is None else jnp.asarray(mask).astype(bool)
-        weights = jnp.ones(shape, jnp.float32) if weights is None else jnp.asarray(weights, jnp.float32)
-        positives, real = as_positives(targets, mask, weights, self.table.rows, self._label_weight_power)
-        flat = jnp.where(real[:, None], flat, 0)  # the other rows may hold anything, even NaN
-        sampler = self._sampler(FullSampler(self.table.rows) if exact else self.sampler)
+        self._check_encoder(label_encoder)
+        batch = Shards.of_batch(hidden, batch_axis, self.shards.mesh)
+        batch = ONE_SHARD if self.shards.axis in axis_names(batch.axis) else batch
+        flat = self._flat(hidden, batch)
+        given = as_targets(targets, mask, weights, np.shape(hidden)[:-1], self.labels)
+        flat = jnp.where(given.counts[:, None] > 0, flat, 0)  # the other rows may hold anything, even NaN
+        if negatives is not None:
+            negatives = as_ids(reshard(negatives, WHOLE), self.labels, "negatives").ravel()
 
-        def on_shard(held: Any, key: jax.Array, hidden: jax.Array, positives: SparseRows, real: Any) -> Any:
-            table, bias, state = held
-            active = sampler.sample(state, key, hidden, positives, real)
-            gradients = head_gradients(table, bias, self.scale, hidden, active, positives, self._loss, shards)
-            return gradients, jnp.int32(active.trimmed)
-
-        held = self.table.weights.get_value(), self._bias(), self._tables.get_value()
-        specs = (shards.split, *[WHOLE] * 4), (HeadGradients(WHOLE, WHOLE, shards.split, shards.split), WHOLE)  # type: ignore[arg-type]
-        held, fixed, positives = jax.lax.stop_gradient((held, flat, positives))
-        result, trimmed = shards.map(on_shard, *specs)(held, self._key(0), fixed, positives, real)
-        queries = fixed[np.arange(_QUERIES) * len(fixed) // _QUERIES]
-        update = HeadUpdate(result.table, result.bias, queries, real.sum(dtype=jnp.float32), trimmed)
-        return _with_gradient(flat, result.loss, result.hidden), update
+        sampler = ShardSampler(FullSampler(self.labels) if exact else self.sampler, self.labels, self.shards)
+        drawn = draw(sampler, None if exact else self._sampler_state(), self._key(0), flat, given, negatives)
+        shape = drawn.active.ids.shape[self.shards.axis is not None :]
+        is_wide = len(shape) == 1 and shape[0] > chunk_size(batch.block(len(flat)))
+        objective = Objective(
+            *(loss or self._loss, self._label_weight_power, self.scale, self.labels, self.shards, batch),
+            encodes=label_encoder is not None,
+            in_chunks=is_wide and (exact or is_crowded(drawn.active)),
+        )
+        encoded = None if label_encoder is None else encode(label_encoder, drawn.label_ids, self.width)
+        inputs = Inputs(flat, encoded, None if scale is None else jnp.asarray(scale, jnp.float32).reshape(()))
+        log_prior = None if prior is None else log_shares(prior, self.labels)
+        value, gradients = objective(self._weights(), inputs, drawn.active, given, log_prior)
+        rows = (given.counts > 0).sum(dtype=jnp.float32)
+        return value, HeadUpdate.of(*gradients, drawn.queries, rows, drawn.trimmed)
 
     def update(self, update: HeadUpdate, *tied: RowGrad, rate_scale: Any = 1.0) -> None:
         """One step of the optimizer, in place.
 
         Args:
-            update: The second result of `loss`.
+            update: The second result of `loss`, or a sum or multiple of those. Stacked ones are summed.
             *tied: The gradients of any other uses of `table`.
             rate_scale: Multiplies the learning rate of this step.
         """
@@ -164,48 +201,126 @@ class SampledHead(nnx.Module):
             raise DataError(
                 f"update takes the second result of the head's loss; got a {type(update).__name__}."
             )
-        self.table.update(update.table, *tied, rate_scale=rate_scale)
+        update = update.sum()
+        if self.table is None:
+            self._steps.set_value(self.steps + 1)
+        else:
+            self.table.update(update.table, *tied, rate_scale=rate_scale)
         if self.bias is not None and update.bias is not None:
             self.bias.update(update.bias, rate_scale=rate_scale)
-        self._queries.set_value(update.queries)
+        self._queries.set_value(update.queries[-QUERIES:])
 
-    def rebuild(self, *, same_hashes: bool = False) -> None:
-        """Renews the sampler's tables from the weights. Stale ones add no bias, only variance.
+    def rebuild(self, *, same_hashes: bool = False, label_encoder: LabelEncoder | None = None) -> None:
+        """Renews the sampler's tables from the label vectors. Stale ones add no bias, only variance.
 
         Args:
             same_hashes: Keep the hash functions, and only hash the labels again.
+            label_encoder: As for `loss`.
         """
-        self._tables.set_value(self._sampler_state(self._tables.get_value() if same_hashes else None))
+        before = self._sampler_state() if same_hashes else None
+        self._tables.set_value(self._build(self._all_vectors(label_encoder), before))
 
-    def top_k(self, hidden: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    def top_k(
+        self,
+        hidden: jax.Array,
+        k: int,
+        *,
+        exclude: jax.Array | None = None,
+        label_encoder: LabelEncoder | None = None,
+        scale: jax.Array | float | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
         """The ids and logits of the best of all labels, best first: each [..., min(k, labels)].
 
         Args:
             hidden: [..., width].
             k: Static under `jax.jit`.
+            exclude: [..., n] ids that a row must not get, with -1 in empty places. A row that is left with
+                too few labels ends in ids of -1.
+            label_encoder: As for `loss`. Each call encodes every label.
+            scale: As for `loss`.
         """
         if isinstance(k, jax.core.Tracer):
             raise ConfigError("k sets a shape, so it must be static: name it in jax.jit's static_argnames.")
         if k < 1:
             raise ConfigError(f"k must be at least 1; got {k}.")
-        ids, logits = LabelIndex.of(self.table, self.bias, self.scale).top_k(
-            self._flat(hidden), min(int(k), self.table.rows)
-        )
-        shape = (*np.shape(hidden)[:-1], ids.shape[1])
-        return jnp.where(ids == PAD, -1, ids).reshape(shape), logits.reshape(shape)
+        flat, shape, k = self._flat(hidden), np.shape(hidden)[:-1], min(int(k), self.labels)
+        if exclude is not None:
+            if np.ndim(exclude) != np.ndim(hidden) or np.shape(exclude)[:-1] != shape:
+                raise DataError(
+                    f"exclude must have the shape {shape} and one more axis; got {np.shape(exclude)}."
+                )
+            exclude = as_ids(reshard(exclude, WHOLE), self.labels, "exclude")
+            exclude = exclude.reshape(flat.shape[0], exclude.shape[-1])
+        ids, logits = self.index(label_encoder, scale).top_k_except(flat, k, exclude)
+        return jnp.where(ids == PAD, -1, ids).reshape(*shape, k), logits.reshape(*shape, k)
+
+    def grow(self, labels: int, *, rngs: nnx.Rngs | jax.Array, sampler: Sampler | None = None) -> None:
+        """Adds labels, in place and outside `jax.jit`. The old ones keep their ids, weights and moments.
+
+        Args:
+            labels: Their new number.
+            rngs: For the new weights.
+            sampler: One for that many labels. By default the head's own, if it only needs to know the number.
+        """
+        if sampler is None:
+            if "labels" not in getattr(self.sampler, "__dataclass_fields__", ()):
+                raise ConfigError(f"pass a sampler for {labels} labels: the head's cannot be resized.")
+            sampler = dataclasses.replace(self.sampler, labels=int(labels))  # type: ignore[type-var]
+        if labels < self.labels:
+            raise ConfigError(f"the head has {self.labels} labels, and cannot shrink to {labels}.")
+        self.sampler, self.labels = nnx.static(_checked(sampler, labels)), int(labels)
+        if self.table is not None:
+            self.table.grow(labels, rngs=rngs)
+        if self.bias is not None:
+            self.bias.grow(labels, rngs=rngs, init_scale=0.0)
+        self._start_sampler()
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        label_names: Sequence[str] | None = None,
+        label_encoder: LabelEncoder | None = None,
+        scale: float | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes a model for `jslide.load`, whose rows are hidden vectors. It holds no training state.
+
+        Args:
+            folder: It is made if need be.
+            label_names: The name of each label.
+            label_encoder: As for `loss`. Its vectors are saved, and not itself.
+            scale: As for `loss`.
+            overwrite: Replace a model that is there.
+        """
+        saved = as_model(self.to_part(label_encoder, scale), label_names)
+        if jax.process_index() == 0:
+            write_model(folder, saved, overwrite)
 
     def shard(self, mesh: Mesh | None, axis: str | None = None) -> None:
         """Moves the head onto another `mesh` and `axis`, or with None to one device."""
+        self.shards = Shards.along(mesh, axis)
         for table in filter(None, (self.table, self.bias)):
             table.shard(mesh, axis)
+        for variable in (self._seed, self._queries, *([] if self.table else [self._steps])):
+            variable.set_value(self.shards.put(np.asarray(variable.get_value())))
         self._start_sampler()
 
-    def to_part(self) -> Part:
-        """The weights, as a model folder holds them."""
-        (_, width), arrays = self.table.weights.shape, {"label_table": self.table.weights.get_value()}
-        arrays |= {"label_bias": self.bias.weights.get_value().ravel()} if self.bias else {}
-        config = {"labels": self.table.rows, "width": width, "scale": self.scale, "use_bias": bool(self.bias)}
-        return Part("head", config, arrays, dict.fromkeys(arrays, self.table.rows))
+    def index(self, label_encoder: LabelEncoder | None = None, scale: Any = None) -> LabelIndex:
+        """The labels, made ready to be searched. The arguments are as for `loss`."""
+        vectors, scale = self._scaled(self._all_vectors(label_encoder), scale)
+        return LabelIndex.of(vectors, self._weights().bias, scale, self.labels, self.shards)
+
+    def to_part(self, label_encoder: LabelEncoder | None = None, scale: float | None = None) -> Part:
+        """The label vectors and the bias, as a model folder holds them. The arguments are as for `loss`."""
+        vectors, scale = self._scaled(
+            self._all_vectors(label_encoder), None if scale is None else float(scale)
+        )
+        arrays = {"label_table": vectors} | (
+            {"label_bias": self._weights().bias.ravel()} if self.bias else {}
+        )
+        config = {"labels": self.labels, "width": self.width, "scale": scale, "use_bias": bool(self.bias)}
+        return Part("head", config, arrays, dict.fromkeys(arrays, self.labels))
 
     def load_part(self, part: Part) -> None:
         """Takes the weights that `to_part` gave."""
@@ -213,43 +328,72 @@ class SampledHead(nnx.Module):
         if self.bias:
             self.bias.load(part.arrays["label_bias"])
 
+    def _weights(self) -> Weights:
+        return Weights(*(table and table.checked_weights() for table in (self.table, self.bias)))
+
+    def _all_vectors(self, label_encoder: LabelEncoder | None) -> jax.Array:
+        self._check_encoder(label_encoder)
+        table, shards = self._weights().table, self.shards
+        if label_encoder is None:
+            return table
+        encoded = encode_all(label_encoder, self.labels, shards.block(self.labels) * shards.count, self.width)
+
+        def add(table: jax.Array | None, encoded: jax.Array) -> jax.Array:
+            return shards.own(encoded) + (0 if table is None else table.astype(jnp.float32))
+
+        return shards.map(add, (shards.split, WHOLE), shards.split)(table, encoded)
+
+    def _scaled(self, vectors: jax.Array, scale: Any) -> tuple[jax.Array, Any]:
+        """Dot products have no scale of their own, so one that is given goes into the vectors."""
+        if scale is None:
+            return vectors, self.scale
+        return (vectors.astype(jnp.float32) * scale, None) if self.scale is None else (vectors, scale)
+
+    def _check_encoder(self, label_encoder: LabelEncoder | None) -> None:
+        if label_encoder is None and self.label_vectors != "table":
+            raise ConfigError(
+                f'the head has label_vectors="{self.label_vectors}", so pass its label_encoder.'
+            )
+        if label_encoder is not None and self.label_vectors == "table":
+            raise ConfigError('to use a label_encoder, make the head with label_vectors="encoder" or "both".')
+
     def _start_sampler(self) -> None:
-        self._tables = SamplerState(self._sampler_state(None), **split_over(self.table.shards))
+        vectors = self._weights().table
+        if vectors is None:  # any will do until the first rebuild
+            vectors = normal_rows(self._key(2), 1.0, (self.labels, self.width), jnp.float32, self.shards)
+        self._tables = SamplerState(self._build(vectors, None), **split_over(self.shards))
+        self._state_shapes = self._shapes(self._tables.get_value())
 
-    def _sampler(self, sampler: Sampler) -> ShardSampler:
-        return ShardSampler(sampler, self.table.rows, self.table.shards)
+    def _build(self, vectors: jax.Array, before: Any) -> Any:
+        sampler = ShardSampler(self.sampler, self.labels, self.shards)
+        return _build(sampler, self._seed.get_value(), self.steps, vectors, self._queries.get_value(), before)
 
-    def _sampler_state(self, before: Any) -> Any:
-        table, queries = self.table.weights.get_value(), self._queries.get_value()
-        return _build(self._sampler(self.sampler), self._key(1), table, queries, before)
+    def _sampler_state(self) -> Any:
+        state = self._tables.get_value()
+        if self._state_shapes not in (None, self._shapes(state)):
+            raise ConfigError("the head's state is from a sampler of another size. Call rebuild() first.")
+        return state
+
+    def _shapes(self, state: Any) -> tuple[Any, ...]:
+        return tuple(np.shape(leaf)[self.shards.axis is not None :] for leaf in jax.tree.leaves(state))
 
     def _key(self, use: int) -> jax.Array:
-        return noise.stream(self._seed.get_value(), use, self.table.steps)
+        return noise.stream(self._seed.get_value(), use, self.steps)
 
-    def _bias(self) -> jax.Array | None:
-        return None if self.bias is None else self.bias.weights.get_value()
+    def _flat(self, hidden: jax.Array, batch: Shards = ONE_SHARD) -> jax.Array:
+        if (shape := np.shape(hidden))[-1:] != (self.width,):
+            raise DataError(f"hidden must have the shape [..., {self.width}], the head's width; got {shape}.")
+        return reshard(jnp.asarray(hidden, jnp.float32), batch.split).reshape(-1, self.width)
 
-    def _flat(self, hidden: jax.Array) -> jax.Array:
-        width, shape = self.table.weights.shape[1], np.shape(hidden)
-        if shape[-1:] != (width,):
-            raise DataError(f"hidden must have the shape [..., {width}], the head's width; got {shape}.")
-        return jnp.asarray(hidden, jnp.float32).reshape(-1, width)
+
+def _checked(sampler: Sampler, labels: int) -> Sampler:
+    if (sampled := getattr(sampler, "labels", labels)) != labels:
+        raise ConfigError(f"the head has {labels} labels, but its sampler has {sampled}.")
+    return sampler
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _build(sampler: ShardSampler, key: jax.Array, table: jax.Array, queries: jax.Array, before: Any) -> Any:
-    shards: Shards = sampler.shards
-    return shards.map(sampler.build, (WHOLE, shards.split, WHOLE, shards.split), shards.split)(
-        key, table, queries, before
-    )
-
-
-@jax.custom_vjp
-def _with_gradient(x: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
-    """`value`, as a function of `x` whose gradient is already known."""
-    return value
-
-
-_with_gradient.defvjp(
-    lambda x, value, gradient: (value, gradient), lambda saved, by: (by * saved, None, None)
-)
+def _build(sampler: ShardSampler, seed: jax.Array, step: Any, *vectors_queries_before: Any) -> Any:
+    shards, given = sampler.shards, jax.lax.stop_gradient(vectors_queries_before)
+    build = shards.map(sampler.build, (WHOLE, shards.split, WHOLE, shards.split), shards.split)
+    return build(noise.stream(seed, 1, step), *given)

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jslide.nn.row_table import RowTable
 from jslide.ops.label_vectors import LabelVectors, all_logits, cosine_factors, log_partition, logits_at
 from jslide.ops.shards import WHOLE, Shards
 from jslide.ops.top_k import best_labels, best_of
@@ -29,11 +28,21 @@ class LabelIndex:
     shards: Shards = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, table: RowTable, bias: RowTable | None, scale: float | None) -> LabelIndex:
-        weights = table.weights.get_value()
-        factors = None if scale is None else _factors(weights, scale, table.shards)
-        vectors = LabelVectors(weights, factors, None if bias is None else bias.weights.get_value().ravel())
-        return cls(vectors, table.rows, table.shards)
+    def of(
+        cls, table: jax.Array, bias: jax.Array | None, scale: Any, labels: int, shards: Shards
+    ) -> LabelIndex:
+        """`scale` is that of cosines, or None for dot products."""
+        factors = None if scale is None else _factors(table, scale, shards)
+        return cls(LabelVectors(table, factors, None if bias is None else bias[:, 0]), labels, shards)
+
+    def top_k_except(self, hidden: jax.Array, k: int, exclude: jax.Array | None) -> Any:
+        """`top_k` without the ids `exclude` [rows, n]. It fetches enough to have `k` left."""
+        if exclude is None:
+            return self.top_k(hidden, k)
+        ids, logits = self.top_k(hidden, min(k + exclude.shape[1], self.labels))
+        return best_of(
+            ids, jnp.where((ids[:, :, None] == exclude[:, None, :]).any(axis=2), -jnp.inf, logits), k
+        )
 
     @functools.partial(jax.jit, static_argnums=(2, 3))
     def top_k(self, hidden: jax.Array, k: int, search: Search = best_labels, *more: Any) -> Any:
@@ -42,7 +51,7 @@ class LabelIndex:
         def best(vectors: LabelVectors, queries: jax.Array, *more: Any) -> Any:
             ids, logits = search(queries, vectors, k, self.real_rows(), *self.shards.unstack(more))
             found = self.shards.join((self.shards.global_ids(ids, len(vectors.table)), logits), axis=1)
-            return found if self.shards.mesh is None else best_of(found[0], found[1], k)
+            return found if self.shards.axis is None else best_of(found[0], found[1], k)
 
         specs = self.shards.split, WHOLE, *(self.shards.split for _ in more)
         return self.shards.map(best, specs, WHOLE)(self.vectors, self.vectors.queries(hidden), *more)
@@ -67,7 +76,7 @@ class LabelIndex:
         block = self.shards.block(self.labels)
         return (
             self.labels
-            if self.shards.mesh is None
+            if self.shards.axis is None
             else jnp.clip(self.labels - self.shards.index() * block, 0, block)
         )
 
@@ -76,6 +85,8 @@ class LabelIndex:
         return self.shards.map(function, specs, WHOLE)(self.vectors, self.vectors.queries(hidden), *more)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _factors(table: jax.Array, scale: float, shards: Shards) -> jax.Array:
-    return shards.map(lambda block: cosine_factors(block, scale), shards.split, shards.split)(table)
+@functools.partial(jax.jit, static_argnums=2)
+def _factors(table: jax.Array, scale: Any, shards: Shards) -> jax.Array:
+    return shards.map(cosine_factors, (shards.split, WHOLE), shards.split)(
+        table, jnp.asarray(scale, jnp.float32)
+    )

@@ -1,8 +1,10 @@
-"""The losses. Each is a sum over the true labels, weighted by the values of `positives`."""
+"""The losses, and the two forms that one may have."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,44 @@ import jax.numpy as jnp
 from jslide.ops.softmax import NOTHING
 from jslide.ops.sparse import PAD, SparseRows, take
 
-Loss = Callable[[jax.Array, jax.Array, SparseRows], jax.Array]
+
+class Loss(Protocol):
+    """A loss that needs only the logsumexp of a row's negatives, so that their logits are never stored."""
+
+    def __call__(self, negatives: jax.Array, logits: jax.Array, positives: SparseRows, /) -> jax.Array:
+        """Gives the sum over the true labels of each one's loss times its value.
+
+        Args:
+            negatives: [rows], each row's logsumexp over its negatives.
+            logits: [positives], the logit of each true label.
+            positives: The true labels. The head sets their values so that the sum is a mean over the rows.
+        """
+
+
+@dataclass(frozen=True)
+class LogitLoss:
+    """A loss that needs the active labels' logits themselves.
+
+    Args:
+        function: From `logits`, `targets` and `weights`, each [rows, slots], to each row's loss. `targets` is
+            1 at a row's true labels (or their values, if they are `SparseRows`). `weights` is 0 there and in
+            empty slots, and at a negative it is 1 over its chance of being drawn. So a sum weighed by it is
+            unbiased for the sum over all negatives.
+
+    Example:
+        >>> def squared_hinge(logits, targets, weights):
+        ...     return jnp.sum(targets * relu(1 - logits) ** 2 + weights * relu(1 + logits) ** 2, axis=1)
+        >>> head.loss(hidden, labels, loss=jslide.LogitLoss(squared_hinge))
+    """
+
+    function: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def _binary(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.sum(targets * jax.nn.softplus(-logits) + weights * jax.nn.softplus(logits), axis=1)
+
+
+binary_loss = LogitLoss(_binary)  # binary cross-entropy, summed over the labels
 
 
 def decoupled_loss(negatives: jax.Array, logits: jax.Array, positives: SparseRows) -> jax.Array:

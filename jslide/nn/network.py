@@ -10,8 +10,10 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from jslide.errors import ConfigError
 from jslide.nn.encoder import SparseEncoder
 from jslide.nn.head import SampledHead
+from jslide.nn.label_encoder import LabelEncoder
 from jslide.nn.row_table import RowTable
 from jslide.saved.parts import Part
 
@@ -35,8 +37,20 @@ class Network(nnx.Module):
         network.load_parts([encoder, head])
         return network
 
+    @property
+    def label_encoder(self) -> LabelEncoder | None:
+        if self.head.label_vectors != "table" and not hasattr(self.encoder, "encode_labels"):
+            raise ConfigError("the head needs a label encoder. Give the encoder a method encode_labels(ids).")
+        return None if self.head.label_vectors == "table" else self.encoder.encode_labels
+
+    def for_scoring(self) -> Network:
+        """The same arrays, without dropout."""
+        encoder = nnx.clone(self.encoder)
+        encoder.eval()
+        return Network(encoder, self.head)
+
     def to_parts(self) -> list[Part]:
-        return [self.encoder.to_part(), self.head.to_part()]
+        return [self.encoder.to_part(), self.head.to_part(self.for_scoring().label_encoder)]
 
     def load_parts(self, parts: Sequence[Part]) -> None:
         for module, part in zip((self.encoder, self.head), parts, strict=True):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,11 +16,12 @@ from jslide.errors import ConfigError, DataError
 from jslide.nn import updates
 from jslide.nn.lookups import on_lookup
 from jslide.nn.row_adam import RowAdam, apply_rows
-from jslide.nn.row_grad import RowGrad, merge_rows, to_dense
+from jslide.nn.row_grad import Origin, RowGrad, add_rows, sum_repeats, to_dense
 from jslide.nn.targets import as_ids
 from jslide.nn.variables import TrainingState, partition_specs, split_over
 from jslide.ops import noise
 from jslide.ops.embedding import embed, embed_gradient
+from jslide.ops.meshes import reshard
 from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
 from jslide.ops.sparse import PAD, SparseRows, take
 
@@ -104,8 +105,10 @@ class RowTable(nnx.Module):
             vectors = shards.sum(take(weights, own).astype(jnp.float32))
             return jnp.where(jnp.equal(inputs, self.rows)[..., None], jnp.nan, vectors)  # type: ignore[arg-type]
 
-        weights = jax.lax.stop_gradient(self.weights.get_value())
+        weights = jax.lax.stop_gradient(self.checked_weights())
         vectors = shards.map(look_up, (shards.split, WHOLE), WHOLE)(weights, self._checked(inputs))
+        if isinstance(inputs, jax.Array):  # split as the ids are
+            vectors = reshard(vectors, jax.typeof(inputs).sharding.spec)
         note = on_lookup.get()
         return note(self, inputs, vectors) if note and self.optimizer else vectors
 
@@ -126,8 +129,8 @@ class RowTable(nnx.Module):
             if isinstance(own, SparseRows):
                 ids, values = embed_gradient(own, grad, block)
             else:
-                ids, values = merge_rows(block, RowGrad(own.ravel(), grad.reshape(-1, width)))
-            return RowGrad(shards.global_ids(ids, block), values, shards=shards)
+                ids, values = sum_repeats(own.ravel(), grad.reshape(-1, width), block)
+            return RowGrad(shards.global_ids(ids, block), values, origin=Origin(self.rows, len(ids), shards))
 
         return shards.map(of_block, WHOLE, shards.split)(self._checked(inputs), jnp.asarray(of_vectors))
 
@@ -143,24 +146,22 @@ class RowTable(nnx.Module):
         """
         optimizer = updates.check_optimizer(self.optimizer)
         shards, block = self.shards, self.shards.block(self.rows)
-        parts = [updates.checked_gradient(part, self.weights.shape) for part in (gradient, *more)]
+        weights = self.checked_weights()
+        parts = [updates.checked_gradient(part, self.rows, weights.shape) for part in (gradient, *more)]
+        sparse = [part for part in parts if isinstance(part, RowGrad)]
+        dense = [part for part in parts if not isinstance(part, RowGrad)]
+        rows = add_rows(*sparse, rows=self.rows) if len(sparse) > 1 else next(iter(sparse), None)
 
-        def step(weights: jax.Array, state: Any, parts: list[Any], rate_scale: jax.Array) -> Any:
-            own = [
-                dataclasses.replace(p, ids=shards.local_ids(p.ids, block))
-                for p in parts
-                if isinstance(p, RowGrad)
-            ]
-            if dense := [part for part in parts if not isinstance(part, RowGrad)]:
-                total = sum(dense[1:] + [to_dense(block, part) for part in own], dense[0])
-            else:
-                total = merge_rows(block, *own) if more else own[0]
+        def step(weights: jax.Array, state: Any, rows: Any, dense: list[jax.Array], rate_scale: Any) -> Any:
+            if rows is not None:
+                rows = RowGrad(shards.local_ids(rows.ids, block), rows.values, by_direction=rows.by_direction)
+            total = sum(dense, 0 if rows is None else to_dense(block, rows)) if dense else rows
             return apply_rows(optimizer, weights, state, total, rate_scale)
 
         held = shards.split, self._state_specs()
-        specs = [part.shards.split if isinstance(part, RowGrad) else shards.split for part in parts]
-        weights, state = shards.map(step, (*held, specs, WHOLE), held)(
-            self.weights.get_value(), self.state.get_value(), parts, jnp.float32(rate_scale)
+        specs = *held, WHOLE if rows is None else rows.spec, shards.split, WHOLE
+        weights, state = shards.map(step, specs, held)(
+            weights, self.state.get_value(), rows, dense, jnp.float32(rate_scale)
         )
         self.weights.set_value(weights)
         self.state.set_value(state)
@@ -177,11 +178,42 @@ class RowTable(nnx.Module):
     def shard(self, mesh: Mesh | None, axis: str | None = None) -> None:
         """Moves the weights and their moments onto another `mesh` and `axis`, or with None to one device."""
         self._rows, self.shards = self.rows, Shards.along(mesh, axis)
+        self._place(lambda array: array[: self.rows])
+
+    def grow(self, rows: int, *, rngs: nnx.Rngs | jax.Array, init_scale: float = 0.01) -> None:
+        """Adds rows, in place and outside `jax.jit`. The old ones keep their weights and moments.
+
+        Args:
+            rows: Their new number.
+            rngs: For the new weights.
+            init_scale: Their standard deviation.
+        """
+        if (added := rows - (before := self.rows)) < 0:
+            raise ConfigError(f"the table has {before} rows, and cannot shrink to {rows}.")
+        new = normal_rows(next_key(rngs), init_scale, (added, self.weights.shape[1]), self.weights.dtype)
+        weights, self._rows = np.concatenate([np.asarray(self.weights.get_value())[:before], new]), int(rows)
+        self._place(lambda array: np.pad(array[:before], ((0, added), (0, 0))))
+        self.load(weights)
+
+    def checked_weights(self) -> jax.Array:
+        """The array of `weights`, or an error if it does not have this table's rows."""
+        shards, weights = self.shards, self.weights.get_value()
+        if len(weights) != (wanted := shards.block(self.rows) * (1 if shards.is_local else shards.count)):
+            raise ConfigError(
+                f"the table should have {wanted} rows here, but has {len(weights)}. Restore only the state of "
+                "one of the same size, and pass it to shard_map with jslide.partition_specs."
+            )
+        return weights
+
+    def _place(self, change: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Takes each array that has a row for each id through the host, and `change`."""
         shards = self.shards
 
         def move(array: jax.Array) -> jax.Array:
             return (
-                shards.put(np.asarray(array)[: self.rows], shards.split) if array.ndim else shards.put(array)
+                shards.put(change(np.asarray(array)), shards.split)
+                if array.ndim
+                else shards.put(np.asarray(array))
             )
 
         self.weights = nnx.Variable(move(self.weights.get_value()), **split_over(shards))
@@ -191,6 +223,7 @@ class RowTable(nnx.Module):
         return partition_specs(self.state).get_value()
 
     def _checked(self, inputs: jax.Array | SparseRows) -> jax.Array | SparseRows:
+        inputs = jax.tree.map(lambda x: reshard(x, WHOLE), inputs)
         if not isinstance(inputs, SparseRows):
             return as_ids(inputs, self.rows, "inputs")
         ids = as_ids(inputs.ids, self.rows, "inputs")

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jslide.lsh.active import Active
+from jslide.ops.chunked_softmax import chunked_softmax
 from jslide.ops.gather_dot import gather_dot
 from jslide.ops.softmax import MAX_BOUND, NOTHING, shared_softmax
 from jslide.ops.sparse import PAD, SparseRows, take
+
+_MOST_CELLS = 1 << 30  # of exponentials that are kept for the backward pass
 
 
 def score(
@@ -35,15 +40,43 @@ def score(
     """
     slots = positives._replace(ids=active.positive_slots)
     if active.ids.ndim == 1:
-        offsets = -active.log_chance if bias is None else bias.astype(jnp.float32) - active.log_chance
+        offsets = _offsets(active, bias)
+        if len(hidden) * len(label_rows) > _MOST_CELLS:
+            return chunked_softmax(hidden, label_rows, offsets, slots)
         usable = bound if bound is not None and bound <= MAX_BOUND and bias is None else None
-        return shared_softmax(
-            hidden, label_rows, jnp.where(active.ids == PAD, NOTHING, offsets), slots, usable
-        )
-    logits = gather_dot(hidden, label_rows, active.ids) - active.log_chance
-    if bias is not None:
-        logits += take(bias, active.ids).astype(jnp.float32)
+        return shared_softmax(hidden, label_rows, offsets, slots, usable)
+    logits = active_logits(hidden, label_rows, active, bias) - active.log_chance
     cells = slots.rows, slots.ids
     is_negative = (active.ids != PAD).at[cells].set(False, mode="drop")
     negatives = jax.nn.logsumexp(jnp.where(is_negative, logits, NOTHING), axis=1)
     return negatives, logits.at[cells].get(mode="fill", fill_value=0)
+
+
+def score_in_chunks(
+    hidden: jax.Array, label_rows: jax.Array, active: Active, positives: SparseRows, bias: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """`score` for a shared set, in bounded memory. It takes a third more work for each slot in use."""
+    slots = positives._replace(ids=active.positive_slots)
+    return chunked_softmax(hidden, label_rows, _offsets(active, bias), slots)
+
+
+def active_logits(hidden: jax.Array, label_rows: jax.Array, active: Active, bias: Any) -> jax.Array:
+    """[rows, slots], not corrected for the labels' chances."""
+    if active.ids.ndim == 1:
+        logits = jnp.dot(hidden.astype(label_rows.dtype), label_rows.T, preferred_element_type=jnp.float32)
+        return logits if bias is None else logits + bias.astype(jnp.float32)[None, :]
+    logits = gather_dot(hidden, label_rows, active.ids)
+    return logits if bias is None else logits + take(bias, active.ids).astype(jnp.float32)
+
+
+def roles(active: Active, positives: SparseRows) -> tuple[jax.Array, jax.Array]:
+    """The `targets` and `weights` that a `LogitLoss` takes."""
+    shape, cells = (positives.row_count, active.ids.shape[-1]), (positives.rows, active.positive_slots)
+    weights = jnp.broadcast_to(jnp.where(active.ids == PAD, 0, jnp.exp(-active.log_chance)), shape)
+    targets = jnp.zeros(shape, jnp.float32).at[cells].add(positives.values, mode="drop")
+    return targets, weights.at[cells].set(0, mode="drop")
+
+
+def _offsets(active: Active, bias: jax.Array | None) -> jax.Array:
+    offsets = -active.log_chance if bias is None else bias.astype(jnp.float32) - active.log_chance
+    return jnp.where(active.ids == PAD, NOTHING, offsets)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jslide.errors import DataError
+from jslide.ops.meshes import reshard
+from jslide.ops.shards import WHOLE
 from jslide.ops.sparse import PAD, SparseRows, take
 
 _LEAST_INDICATOR = 32  # with fewer labels, a list of ids may well have a place for each of them
@@ -25,29 +28,48 @@ def as_ids(given: jax.Array, count: int, name: str) -> jax.Array:
     return jnp.where((ids < 0) | (ids == PAD), PAD, jnp.minimum(ids, count)).astype(jnp.int32)
 
 
-def as_positives(
-    targets: jax.Array | SparseRows,
-    mask: jax.Array,
-    weights: jax.Array,
-    labels: int,
-    label_weight_power: float,
-) -> tuple[SparseRows, jax.Array]:
-    """The true labels, weighted to give a mean; and the [rows] that count: those in `mask` with a label.
+class Targets(NamedTuple):
+    labels: SparseRows  # an id that is too large cannot raise under `jax.jit`, so its value is NaN
+    counts: jax.Array  # [rows] float32: each row's labels; 0 outside the mask
+    weights: jax.Array  # [rows]: each row's share in a weighted mean of the rows that have a label
 
-    Each of a row's n labels gets n ** -label_weight_power of its weight. An id that is too large cannot raise
-    under `jax.jit`, so it makes the loss NaN.
-    """
+    def weighted(self, label_weight_power: float) -> SparseRows:
+        """With values that make a sum over the labels a mean. Each of n labels gets n ** -power."""
+        shares = self.weights * jnp.maximum(self.counts, 1) ** -label_weight_power
+        return self.labels._replace(values=self.labels.values * take(shares, self.labels.rows))
+
+
+def as_targets(targets: Any, mask: Any, weights: Any, shape: tuple[int, ...], labels: int) -> Targets:
+    """From the arguments of the head's loss. `shape` is that of the rows."""
+    for name, given in (("mask", mask), ("weights", weights)):
+        if given is not None and np.shape(given) != shape:
+            raise DataError(f"{name} must have the shape {shape}, like hidden's; got {np.shape(given)}.")
+    targets, mask, weights = jax.tree.map(lambda x: reshard(x, WHOLE), (targets, mask, weights))
     if not isinstance(targets, SparseRows):
-        targets = SparseRows.from_padded(_distinct(targets, mask.shape, labels))
-    if targets.row_count != mask.size:
-        raise DataError(f"targets has {targets.row_count} rows, but hidden has {mask.size}.")
-    rows = jnp.asarray(targets.rows, jnp.int32)
-    ids = jnp.where(take(mask.ravel(), rows, False), as_ids(targets.ids, labels, "targets"), PAD)
-    counts = jnp.zeros(mask.size, jnp.float32).at[rows].add((ids != PAD).astype(jnp.float32))
-    shares = weights.ravel() * jnp.maximum(counts, 1) ** -float(label_weight_power)
-    shares = take(shares, rows) * targets.values / jnp.maximum((counts > 0).sum(dtype=jnp.float32), 1)
-    values = jnp.where(ids == PAD, 0, jnp.where(ids == labels, jnp.nan, shares))
-    return SparseRows(jnp.where(ids == labels, 0, ids), values, targets.offsets, rows), counts > 0
+        targets = SparseRows.from_padded(_distinct(targets, shape, labels))
+    if targets.row_count != math.prod(shape):
+        raise DataError(f"targets has {targets.row_count} rows, but hidden has {math.prod(shape)}.")
+    rows, ids = jnp.asarray(targets.rows, jnp.int32), as_ids(targets.ids, labels, "targets")
+    if mask is not None:
+        ids = jnp.where(take(jnp.asarray(mask).astype(bool).ravel(), rows, False), ids, PAD)
+    counts = jnp.zeros(targets.row_count, jnp.float32).at[rows].add((ids != PAD).astype(jnp.float32))
+    weights = 1.0 if weights is None else jnp.asarray(weights, jnp.float32).ravel()
+    shares = jnp.where(counts > 0, weights, 0) / jnp.maximum((counts > 0).sum(dtype=jnp.float32), 1)
+    values = jnp.where(ids == PAD, 0, jnp.where(ids == labels, jnp.nan, targets.values))
+    return Targets(
+        SparseRows(jnp.where(ids == labels, 0, ids), values, targets.offsets, rows), counts, shares
+    )
+
+
+def log_shares(prior: jax.Array, labels: int) -> jax.Array:
+    """A label that never occurs counts as the rarest one that does."""
+    if np.shape(prior) != (labels,):
+        raise DataError(
+            f"prior must have a count for each of {labels} labels; got the shape {np.shape(prior)}."
+        )
+    counts = reshard(jnp.asarray(prior, jnp.float32), WHOLE)
+    counts = jnp.where(counts == 0, jnp.where(counts > 0, counts, jnp.inf).min(), counts)
+    return jnp.log(counts / counts.sum())
 
 
 def _distinct(targets: jax.Array, shape: tuple[int, ...], labels: int) -> jax.Array:

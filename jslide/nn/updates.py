@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jslide.errors import ConfigError, DataError
-from jslide.nn import row_adam, row_grad
+from jslide.nn import row_adam
 from jslide.nn.row_adam import RowAdam, RowAdamState
-from jslide.nn.row_grad import RowGrad
+from jslide.nn.row_grad import RowGrad, add_rows
 from jslide.nn.targets import as_ids
 
 
@@ -33,7 +31,7 @@ def apply_rows(
     table = jnp.asarray(table)
     if (kept := len(state.moments[0])) != len(table):
         raise DataError(f"the table has {len(table)} rows, but its state {kept}. Use optimizer.init(table).")
-    return row_adam.apply_rows(optimizer, table, state, checked_gradient(gradient, table.shape))
+    return row_adam.apply_rows(optimizer, table, state, checked_gradient(gradient, len(table), table.shape))
 
 
 def merge_rows(table_rows: int, *gradients: RowGrad) -> RowGrad:
@@ -43,18 +41,21 @@ def merge_rows(table_rows: int, *gradients: RowGrad) -> RowGrad:
         table_rows: The table's number of rows.
         *gradients: Their ids may have any shape, and repeat; the result's do not.
     """
-    return row_grad.merge_rows(table_rows, *(_flat(gradient, table_rows) for gradient in gradients))
+    return add_rows(*(_checked(gradient, table_rows) for gradient in gradients), rows=table_rows)
 
 
-def checked_gradient(gradient: RowGrad | jax.Array, table_shape: tuple[int, ...]) -> RowGrad | jax.Array:
+def checked_gradient(gradient: RowGrad | jax.Array, rows: int, held: tuple[int, ...]) -> RowGrad | jax.Array:
+    """With distinct ids. `held` is the shape of the table's array, which may be padded, or one shard's."""
     if isinstance(gradient, RowGrad):
-        gradient = _flat(gradient, table_shape[0])
-        shape = (table_shape[0], *gradient.values.shape[1:])
+        gradient = _checked(gradient, rows)
+        gradient = gradient if gradient.is_distinct else add_rows(gradient, rows=rows)
+        shape = (gradient.origin.rows if gradient.origin else rows, *gradient.values.shape[1:])
+        held = (rows, *held[1:])
     else:
         gradient = jnp.asarray(gradient)
         shape = gradient.shape
-    if shape != table_shape:
-        raise DataError(f"the table has the shape {table_shape}, but this gradient is for one of {shape}.")
+    if shape != held:
+        raise DataError(f"the table has the shape {held}, but this gradient is for one of {shape}.")
     return gradient
 
 
@@ -67,9 +68,8 @@ def check_optimizer(optimizer: object) -> RowAdam:
     return optimizer
 
 
-def _flat(gradient: RowGrad, table_rows: int) -> RowGrad:
-    ids, shape = as_ids(gradient.ids, table_rows, "a gradient"), np.shape(gradient.values)
-    if shape[: ids.ndim] != ids.shape:
+def _checked(gradient: RowGrad, table_rows: int) -> RowGrad:
+    ids = gradient.ids if gradient.origin else as_ids(gradient.ids, table_rows, "a gradient")
+    if (shape := np.shape(gradient.values))[: ids.ndim] != ids.shape:
         raise DataError(f"a gradient needs a row of values for each id; got {shape} for {ids.shape}.")
-    values = jnp.asarray(gradient.values).reshape(ids.size, *shape[ids.ndim :])
-    return dataclasses.replace(gradient, ids=ids.ravel(), values=values)
+    return gradient if gradient.origin else RowGrad(ids, jnp.asarray(gradient.values))

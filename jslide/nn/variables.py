@@ -25,7 +25,12 @@ def split_over(shards: Shards) -> dict[str, Any]:
 
 
 def partition_specs(tree: Any) -> Any:
-    """`tree`, which may hold modules, with a `PartitionSpec` in place of each array."""
+    """How the arrays of heads and tables are split, for the specs of `jax.shard_map`.
+
+    Args:
+        tree: A module, its state, or any pytree of those. Each array in it becomes a `PartitionSpec`, which
+            is empty unless the array is split by label or row.
+    """
 
     def specs(node: Any) -> Any:
         axis = node.get_metadata().get("split_over") if isinstance(node, nnx.Variable) else None

@@ -22,6 +22,8 @@ _TRITON = {
     "gather_dot_grads": "jslide.ops.triton.gather_dot:grads",
     "gather_rows": "jslide.ops.triton.gather:gather_rows",
     "minhash_codes": "jslide.ops.triton.minhash:codes",
+    "negatives_logsumexp": "jslide.ops.triton.chunked_softmax:logsumexp",
+    "negatives_softmax": "jslide.ops.triton.chunked_softmax:softmax",
     "product": "jslide.ops.triton.product:product",
     "sign_codes": "jslide.ops.triton.signs:sign_codes",
     "sum_by_id": "jslide.ops.triton.embedding:sum_by_id",

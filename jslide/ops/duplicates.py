@@ -10,12 +10,14 @@ from jslide.ops.sparse import PAD
 
 
 def first_places(ids: jax.Array, size: int) -> jax.Array:
-    """For each of [n] `ids`, the first place that holds the same id; `PAD` if it is not below `size`."""
-    return _first_places(ids, size) if ids.size else ids
+    """For each of [n] `ids`, the first place that holds the same id; `PAD` if it is not below `size`.
+
+    A `size` of `PAD` means that none is known. The kernel needs one, so they are then sorted.
+    """
+    return (_by_sorting if size == PAD else op("first_places")(_by_sorting))(ids, size) if ids.size else ids
 
 
-@op("first_places")
-def _first_places(ids: jax.Array, size: int) -> jax.Array:
+def _by_sorting(ids: jax.Array, size: int) -> jax.Array:
     places = jnp.arange(ids.shape[0], dtype=jnp.int32)
     ordered, origins = jax.lax.sort_key_val(ids, places, is_stable=True)
     starts_run = (places == 0) | (ordered != jnp.roll(ordered, 1))

@@ -16,6 +16,7 @@ State = TypeVar("State")
 
 # The most numbers in a chunk of logits, or of the table. A CPU wants them in its cache; a card, few launches.
 _CPU_CHUNK, _CARD_CHUNK = 1 << 20, 1 << 26
+_LIKELY_ROWS = 256  # of a batch whose size `jax.export` leaves open
 
 
 class LabelVectors(NamedTuple):
@@ -89,7 +90,8 @@ def fold_logits(
 
     Each of the first `labels` labels is seen once. Every other place in a chunk is -inf.
     """
-    rows, (count, width) = max(queries.shape[0], 1), vectors.table.shape
+    rows, (count, width) = queries.shape[0], vectors.table.shape
+    rows = _LIKELY_ROWS if jax.export.is_symbolic_dim(rows) else max(rows, 1)
     budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _CARD_CHUNK
     # A slice is a copy, which for a few rows would cost more than their product with the table in place.
     in_place = rows * count <= 4 * budget and vectors.table.dtype == jnp.float32

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jslide.errors import ConfigError
+from jslide.ops.meshes import axis_names, on_shards
 from jslide.ops.sparse import PAD
 
 WHOLE = PartitionSpec()
@@ -25,7 +28,7 @@ class Shards:
     """
 
     mesh: Mesh | None = None
-    axis: str | None = None
+    axis: Any = None  # a name, or for a batch a tuple of them
 
     @classmethod
     def along(cls, mesh: Mesh | None, axis: str | None = None) -> Shards:
@@ -34,13 +37,32 @@ class Shards:
             raise ConfigError(f"axis must be one of the mesh's, {mesh.axis_names}; got {axis!r}.")
         return cls() if mesh is None else cls(mesh, axis or mesh.axis_names[-1])
 
+    @classmethod
+    def of_batch(cls, array: Any, axis: Any, mesh: Mesh | None) -> Shards:
+        """The `axis` that an array's rows are to be split along, by default any that its type names."""
+        typed = jax.typeof(array).sharding
+        axis, mesh = axis or next(iter(typed.spec), None), mesh or typed.mesh
+        if axis is None:
+            return ONE_SHARD
+        mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+        if not axis_names(axis) <= set(mesh.axis_names):
+            raise ConfigError(f"batch_axis must be one of the mesh's, {mesh.axis_names}; got {axis!r}.")
+        if axis_names(axis) & set(jax.sharding.get_abstract_mesh().manual_axes):
+            raise ConfigError(f"your shard_map splits the batch already. Use update.pmean({axis!r}) instead.")
+        return cls(mesh, axis)
+
     @property
     def count(self) -> int:
-        return 1 if self.mesh is None else self.mesh.shape[self.axis]
+        return 1 if self.mesh is None else math.prod(self.mesh.shape[name] for name in axis_names(self.axis))
 
     @property
     def split(self) -> PartitionSpec:
-        return WHOLE if self.mesh is None else PartitionSpec(self.axis)
+        return WHOLE if self.axis is None else PartitionSpec(self.axis)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this is within the caller's own `shard_map`, where a split array is one shard's block."""
+        return self.axis in jax.sharding.get_abstract_mesh().manual_axes
 
     @property
     def can_queue(self) -> bool:
@@ -69,11 +91,7 @@ class Shards:
         return jax.make_array_from_callback(shape, where, block)
 
     def map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        if self.mesh is None:
-            return function
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )
+        return functools.partial(on_shards, function, self.mesh, in_specs, out_specs)
 
     def index(self) -> jax.Array | int:
         return 0 if self.axis is None else jax.lax.axis_index(self.axis)
@@ -98,9 +116,14 @@ class Shards:
         """The shards' arrays, one after another along `axis`."""
         return x if self.axis is None else jax.lax.all_gather(x, self.axis, axis=axis, tiled=True)
 
+    def own(self, x: jax.Array, axis: int = 0) -> jax.Array:
+        """This shard's part of what `join` gives."""
+        size = x.shape[axis] // self.count
+        return x if self.axis is None else jax.lax.dynamic_slice_in_dim(x, self.index() * size, size, axis)
+
     def stack(self, tree: Any) -> Any:
         """Gives any arrays a first axis of shards, so that they can leave `map` as split ones."""
-        return tree if self.axis is None else jax.tree.map(lambda x: x[None], tree)
+        return tree if self.axis is None else jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
 
     def unstack(self, tree: Any) -> Any:
         return tree if self.axis is None else jax.tree.map(lambda x: x[0], tree)

@@ -28,7 +28,7 @@ def shared_softmax(
     """Each row's logsumexp over its negatives, and the logit of each positive (0 for an empty one).
 
     The logits are `hidden` [rows, width] times `labels` [slots, width], plus `offsets` [slots], which are
-    `NOTHING` in an empty slot. The ids of `positives` are slots, distinct within a row. A `bound`, up to
+    `NOTHING` in an empty slot. The ids of `positives` are slots. A `bound`, up to
     `MAX_BOUND`, on the size of the products saves finding each row's largest, and lets the kernel run.
     """
     return _forward(hidden, labels, offsets, positives, bound)[0]
@@ -75,7 +75,7 @@ def _backward(bound: float | None, saved: Any, gradients: tuple[jax.Array, jax.A
     factors = jnp.where(sums == 0, 1, logsumexp_grad / sums)
     factors = jnp.where(jnp.abs(factors) < _LEAST_FACTOR, _LEAST_FACTOR, factors)
     cells = (positives_grad / take(factors, positives.rows, 1)).astype(powers.dtype)
-    powers = powers.at[positives.rows, positives.ids].set(cells, mode="drop")
+    powers = powers.at[positives.rows, positives.ids].add(cells, mode="drop")
     hidden_grad = factors[:, None] * product(powers, labels)
     scaled = (factors[:, None] * hidden.astype(jnp.float32)).astype(powers.dtype)
     labels_grad = product(powers, scaled, labels.dtype, transpose_a=True)

@@ -23,7 +23,9 @@ def best_labels(
     float32, so it can miss a label only where several are within that rounding of the k-th.
     """
     k = min(k, count := len(vectors.table))
-    search = op("top_k")(_in_chunks) if len(queries) and k * _LEAST_LABELS_EACH <= count else _in_chunks
+    # Kernels need the number of rows, which `jax.export` may leave open.
+    has_rows = not jax.export.is_symbolic_dim(rows := queries.shape[0]) and rows > 0
+    search = op("top_k")(_in_chunks) if has_rows and k * _LEAST_LABELS_EACH <= count else _in_chunks
     return search(queries, vectors, k, labels)
 
 
@@ -36,7 +38,8 @@ def _in_chunks(
         scores, places = jax.lax.top_k(logits, k)
         return best_of(jnp.hstack([kept[0], first + places]), jnp.hstack([kept[1], scores]), k)
 
-    nothing = jnp.full((len(queries), k), PAD, jnp.int32), jnp.full((len(queries), k), -jnp.inf, jnp.float32)
+    shape = queries.shape[0], k
+    nothing = jnp.full(shape, PAD, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32)
     return fold_logits(merge, nothing, queries, vectors, labels, least_chunk=4 * k)
 
 

@@ -43,7 +43,7 @@ class Engine:
         config: Config,
         resident: bool,
     ) -> None:
-        self._config, self.shards, self.backend = config, network.head.table.shards, current_backend()
+        self._config, self.shards, self.backend = config, network.head.shards, current_backend()
         self._pool = ThreadPoolExecutor(_FEEDS_AHEAD, thread_name_prefix="jslide-feed")
         self.trainer = Trainer(nnx.graphdef(network), optimizer, BatchLayout.of(data, config.batch_size or 0))
         feeder = self._pool.submit(Feeder, self.trainer.layout, data, self.shards, config.seed, resident)
@@ -94,7 +94,7 @@ class Engine:
 
     @property
     def steps(self) -> int:
-        return int(self.network.head.table.steps)
+        return int(self.network.head.steps)
 
     def rebuild(self, same_hashes: bool = False) -> None:
         if self.rebuilds:

@@ -17,8 +17,7 @@ from scipy.sparse import issparse
 
 from jslide.config import Config
 from jslide.errors import ConfigError, DataError
-from jslide.io.arrays import as_features
-from jslide.io.matrices import as_indicator, keep_values, make_csr
+from jslide.io.arrays import as_features, as_label_matrix
 from jslide.nn.head import SampledHead
 from jslide.nn.network import Network
 from jslide.ops.shards import make_mesh
@@ -53,7 +52,8 @@ def train_model(
     Args:
         encoder: An NNX module from a batch of inputs to [rows, width]. Its `RowTable`s get row updates. It
             is scored after `eval()`. A short batch is filled up with rows that have no label.
-        head: It brings its own sampler and row optimizer.
+        head: It brings its own sampler and row optimizer. If its `label_vectors` need a label encoder, that
+            is the encoder's method `encode_labels`.
         data: Inputs and labels. The inputs are any pytree of arrays with a row for each example, and of
             SciPy sparse matrices, which reach the encoder as `SparseRows`. The labels are ids, [rows] or
             [rows, n] with -1 in empty places, or a sparse [rows, labels] matrix.
@@ -78,13 +78,16 @@ def train_model(
         >>> history = jslide.train_model(encoder, head, (images, ids), optax.adamw(1e-3), out="runs/images")
     """
     began, network, out = time.perf_counter(), Network(encoder, head), None if out is None else Path(out)
-    examples, held = _examples(data, head.table.rows), _examples(valid, head.table.rows) if valid else None
+    examples, held = _examples(data, head.labels), _examples(valid, head.labels) if valid else None
     settings = {"epochs": epochs, "batch_size": batch_size, "schedule": schedule, "patience": patience}
     settings |= dict.fromkeys(("rebuild_rows", "reshuffle_rows"), rebuild_steps * batch_size)
     settings |= {"seed": seed, "devices": devices, "checkpoint_seconds": checkpoint_seconds}
     config = Config.from_settings(settings | {"learning_rate": 1})
     shapes = [x.shape for x in jax.tree.leaves(nnx.state(network, nnx.Param))]
-    shapes += [(table.rows, table.weights.shape[1]) for table in (head.table, *network.tables())]
+    shapes += [
+        (head.labels, head.width),
+        *((table.rows, table.weights.shape[1]) for table in network.tables()),
+    ]
     sources = {"training data": examples, "validation data": held, "network": np.hstack(shapes)}
     facts: dict[str, Any] = {
         "sources": {name: _describe(each) for name, each in sources.items()},
@@ -103,9 +106,7 @@ def train_model(
     if devices:
         network.shard(make_mesh(devices))
     wanted = 4 * sum(8 * x.nnz if issparse(x) else x.nbytes for x in jax.tree.leaves(examples))
-    engine = Engine(
-        network, optimizer, examples, config, wanted < memory.free_bytes(head.table.shards, wanted)
-    )
+    engine = Engine(network, optimizer, examples, config, wanted < memory.free_bytes(head.shards, wanted))
     try:
         with stop_requests() if out else contextlib.nullcontext(lambda: False) as should_stop:
             task = Task(
@@ -126,16 +127,7 @@ def _examples(data: tuple[Any, Any], labels: int) -> Examples:
     inputs = jax.tree.map(
         lambda column: as_features(column) if issparse(column) else np.asarray(column), inputs
     )
-    if not issparse(targets):
-        ids = np.asarray(targets).reshape(len(targets), -1)
-        if ids.dtype.kind not in "iu":
-            raise DataError(
-                f"the labels must be ids, which are integers, or a sparse matrix; got {ids.dtype}."
-            )
-        offsets = np.arange(len(ids) + 1) * ids.shape[1]
-        targets = make_csr((ids >= 0).ravel(), np.clip(ids, 0, labels).ravel(), offsets, labels + 1)
-    targets = as_features(targets)
-    targets = as_indicator(keep_values(targets, targets.data != 0, targets.shape[1]))
+    targets = as_label_matrix(targets)
     if not targets.nnz or targets.indices.max() >= labels:
         raise DataError(f"some row must have a label, and the head's ids run from 0 to {labels - 1}.")
     if len(counts := {column.shape[:1] for column in jax.tree.leaves((inputs, targets))}) > 1:

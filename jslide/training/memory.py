@@ -44,7 +44,7 @@ _CONTAINER_FILES = (  # the limit, and where the use stands, in each version of 
 def check(blueprint: Blueprint, data: Dataset, config: Config) -> bool:
     """Whether the data should live on the device. Raises if the run would not fit."""
     network, needed = blueprint.shapes(), _run_bytes(blueprint, data, config)
-    shards, data_bytes = network.head.table.shards, 8 * (data.features.nnz + data.labels.nnz)
+    shards, data_bytes = network.head.shards, 8 * (data.features.nnz + data.labels.nnz)
     free = free_bytes(shards, needed + data_bytes)
     resident = 2 * data_bytes < free - needed if config.data_on_device is None else config.data_on_device
     if needed + resident * data_bytes > free:
@@ -70,13 +70,13 @@ def check(blueprint: Blueprint, data: Dataset, config: Config) -> bool:
 def has_room_for_best(network: Network) -> bool:
     """Whether devices that hold the state can spare a copy of the weights, which is faster than the host."""
     wanted = weight_bytes(network) + state_bytes(network)  # with a margin, for steps and scoring
-    return not _shares_host_memory() and free_bytes(network.head.table.shards, weight_bytes(network)) > wanted
+    return not _shares_host_memory() and free_bytes(network.head.shards, weight_bytes(network)) > wanted
 
 
 def check_disk(blueprint: Blueprint, data: Dataset, config: Config, out: Path) -> None:
     """Before training, since a model that cannot be saved is all lost."""
     network = blueprint.shapes()
-    needed = weight_bytes(network) * network.head.table.shards.count + 8 * data.labels.shape[1]
+    needed = weight_bytes(network) * network.head.shards.count + 8 * data.labels.shape[1]
     needed += bool(config.neighbours) * 16 * data.features.nnz  # the kept rows, and their index
     usage = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if path.exists()))
     # A mounted object store may report no size at all.
@@ -89,7 +89,7 @@ def check_disk(blueprint: Blueprint, data: Dataset, config: Config, out: Path) -
 
 def state_bytes(network: Network, kinds: Any = ...) -> int:
     """On one device, of the variables that the Flax filter `kinds` picks."""
-    state, count = nnx.state(network, kinds), network.head.table.shards.count
+    state, count = nnx.state(network, kinds), network.head.shards.count
     arrays = zip(jax.tree.leaves(state), jax.tree.leaves(partition_specs(state)), strict=True)
     return sum(x.size * x.dtype.itemsize // (1 if spec == WHOLE else count) for x, spec in arrays)
 
@@ -102,7 +102,7 @@ def needed_bytes(blueprint: Blueprint, data: Dataset, config: Config) -> int:
     """An estimate for one device: weights, moments, hash tables and a step's temporary arrays."""
     network, hidden = blueprint.shapes(), blueprint.encoder["hidden"]
     layout = BatchLayout.of(Examples(data.features, data.labels), config.batch_size or 0)
-    shards, batch_size, (entries, true) = network.head.table.shards, layout.size, map(int, layout.capacities)  # type: ignore[arg-type]
+    shards, batch_size, (entries, true) = network.head.shards, layout.size, map(int, layout.capacities)  # type: ignore[arg-type]
     sampler, features = (
         blueprint.head["sampler"].for_shard(shards.count),
         shards.block(data.features.shape[1]),
@@ -171,9 +171,7 @@ def _validates(config: Config) -> bool:
 def _run_bytes(blueprint: Blueprint, data: Dataset, config: Config) -> int:
     """On a CPU, the best weights and the label counts take the same memory as the rest."""
     network = blueprint.shapes()
-    on_host = _validates(config) * weight_bytes(network) + 8 * network.head.table.shards.block(
-        data.labels.shape[1]
-    )
+    on_host = _validates(config) * weight_bytes(network) + 8 * network.head.shards.block(data.labels.shape[1])
     return needed_bytes(blueprint, data, config) + _shares_host_memory() * on_host
 
 
@@ -197,7 +195,7 @@ def _remedy(blueprint: Blueprint, data: Dataset, config: Config, free: int) -> s
         if savings and _run_bytes(Blueprint.of(smaller, data), data, smaller) <= free:
             words = (key + "=" + re.sub('[ "]', "", json.dumps(value)) for key, value in savings.items())
             return f"It would fit with --set {' '.join(words)}"
-    now = blueprint.shapes().head.table.shards.count
+    now = blueprint.shapes().head.shards.count
     devices = max(now + 1, math.ceil(now * _run_bytes(blueprint, data, config) / max(free, 1)))
     return f"It would take about {devices:,} such devices (--set devices=N)."
 

@@ -49,10 +49,10 @@ class Trainer:
 
     def step(self, state: TrainState, totals: Totals, sampler: Any, feed: Feed) -> tuple[TrainState, Totals]:
         network = self.network(state, sampler)
-        (inputs, targets), rate = self.layout.batch(feed, network.head.table.steps)
+        (inputs, targets), rate = self.layout.batch(feed, network.head.steps)
 
         def loss(network: Network) -> tuple[jax.Array, Any]:
-            return network.head.loss(network.encoder(inputs), targets)
+            return network.head.loss(network.encoder(inputs), targets, label_encoder=network.label_encoder)
 
         (value, update), grads, table_grads = value_and_grads(loss, network)
         network.head.update(update, *table_grads.pop(network.head.table, ()), rate_scale=rate)
@@ -72,7 +72,7 @@ class Trainer:
     def rebuild(self, state: TrainState, sampler: Any, same_hashes: bool) -> Any:
         """The sampler's new state."""
         network = self.network(state, sampler)
-        network.head.rebuild(same_hashes=same_hashes)
+        network.head.rebuild(same_hashes=same_hashes, label_encoder=network.for_scoring().label_encoder)
         return nnx.state(network, SamplerState)
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -68,7 +69,7 @@ jax.clear_caches()
 print(jax.jit(seven)())
 """
     environment = {**os.environ, "JSLIDE_CACHE_DIR": str(tmp_path), "JAX_PLATFORMS": "cpu"}
-    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    environment = {name: value for name, value in environment.items() if not re.match("JAX_.*CACHE", name)}
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True
     )

@@ -38,7 +38,8 @@ def test_the_commonest_labels_are_always_active_and_waste_no_draws():
 def test_the_chances_are_those_of_the_tickets_however_skewed(negatives):
     counts = np.concatenate([np.zeros(50_000), np.geomspace(1, 1e18, 50_000)])
     lottery = jslide.UnigramSampler(counts, negatives, power=1).build(None, None)
-    ends, blocks = np.asarray(lottery.ends, np.int64), negatives - len(lottery.certain)
+    certain = [] if lottery.certain is None else lottery.certain.tolist()
+    ends, blocks = np.asarray(lottery.ends, np.int64), negatives - len(certain)
     size, starts = _block_size(blocks), np.concatenate([[0], ends[:-1]])
     assert ends[-1] == blocks * size
     miss = np.ones(len(ends))
@@ -46,7 +47,7 @@ def test_the_chances_are_those_of_the_tickets_however_skewed(negatives):
         miss *= (
             1 - np.maximum(np.minimum(ends, (block + 1) * size) - np.maximum(starts, block * size), 0) / size
         )
-    miss[np.asarray(lottery.certain)] = 0
+    miss[certain] = 0
     assert miss.max() < 1
     np.testing.assert_allclose(lottery.log_chance, np.log1p(-miss), atol=1e-5)
 

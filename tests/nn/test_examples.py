@@ -40,11 +40,24 @@ def test_text(example, folder):
     assert min(results["sampled"], results["full"]) > 99
 
 
-def test_next_word(example, folder):
-    sizes = "--width 32 --layers 0 --length 6 --batch 8 --negatives 88 --epochs 4 --rate 0.04"
-    results = example("next_word")([folder, *sizes.split()])
-    assert 60 < results["full"] < 68  # a row's first word cannot be foreseen
-    assert results["sampled"] > results["full"] - 1
+def test_next_word(example, tmp_path):
+    rng = np.random.default_rng(0)
+    for name, lines in (("train", 1500), ("valid", 50), ("test", 50)):
+        (tmp_path / f"{name}.txt").write_text("".join(f"a{n} b{n}\n" for n in rng.integers(100, size=lines)))
+    sizes = "--width 32 --layers 0 --length 6 --batch 32 --negatives 30 --epochs 30 --rate 0.01 --dropout 0"
+    results = example("next_word")([str(tmp_path), *sizes.split(), "--only", "sampled"])
+    assert results["sampled"] == pytest.approx(100 ** (1 / 3), rel=0.1)  # only a line's first word is unsure
+
+
+def test_next_item(example, tmp_path):
+    """Each user buys along a ring of items."""
+    users = (f"{n} " + " ".join(str((n + i) % 200 + 1) for i in range(5 + n % 4)) for n in range(400))
+    (tmp_path / "sequences.txt").write_text("\n".join(users))
+    (tmp_path / "items.tsv").write_text(
+        "id\ttitle\n" + "".join(f"{n + 1}\tSoap {n % 7}\n" for n in range(200))
+    )
+    sizes = "--width 32 --layers 0 --length 4 --batch 16 --negatives 30 --epochs 10 --rate 0.02 --dropout 0"
+    assert example("next_item")([str(tmp_path), *sizes.split(), "--only", "sampled"])["sampled"] > 95
 
 
 def test_digits(example):

@@ -4,13 +4,15 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import jax.test_util
 import numpy as np
 import pytest
 
 import jslide
-from jslide.nn.gradients import head_gradients
+from jslide.nn.gradients import Inputs, Objective, Weights
 from jslide.nn.losses import LOSSES
 from jslide.nn.row_grad import to_dense
+from jslide.nn.targets import Targets
 from jslide.ops.backend import matmul_dtype
 
 LABELS, WIDTH = 37, 24
@@ -30,7 +32,7 @@ def dense(loss, scale, hidden, table, bias, targets):
     return jnp.sum(targets * (jnp.log(jnp.exp(logits) + others) - logits))
 
 
-def compare(sampler, loss, scale, use_bias, positives, targets):
+def compare(sampler, loss, scale, use_bias, positives, targets, in_chunks=False):
     rng = np.random.default_rng(0)
     hidden, table = (rng.normal(0, 0.7, (n, WIDTH)).astype(np.float32) for n in (len(LENGTHS), LABELS))
     bias = rng.normal(0, use_bias, LABELS).astype(np.float32)
@@ -39,9 +41,13 @@ def compare(sampler, loss, scale, use_bias, positives, targets):
     def ours(hidden, table, bias):
         key, mask = jax.random.key(0), jnp.ones(len(hidden), bool)
         active = sampler.sample(sampler.build(key, table), key, hidden, positives, mask)
-        result = head_gradients(
-            table, bias if bias is None else bias[:, None], scale, hidden, active, positives, LOSSES[loss]
-        )
+        objective = Objective(LOSSES[loss], 0.0, scale, LABELS, in_chunks=in_chunks)
+        weights = Weights(table, bias if bias is None else bias[:, None])
+        given = Targets(positives, jnp.ones(len(hidden)), jnp.ones(len(hidden)))
+        (value, of_weights), hidden_grad = jax.value_and_grad(
+            lambda hidden: objective(weights, Inputs(hidden, None, None), active, given), has_aux=True
+        )(hidden)
+        result = value, hidden_grad, *of_weights
         return [to_dense(LABELS, part) if isinstance(part, jslide.RowGrad) else part for part in result]
 
     value, gradients = dense(loss, scale, hidden, table, bias, targets)
@@ -58,6 +64,23 @@ def compare(sampler, loss, scale, use_bias, positives, targets):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_shared_set_of_all_labels(loss, scale, use_bias, backend, sparse_rows):
     compare(jslide.FullSampler(LABELS), loss, scale, use_bias, *sparse_rows(LENGTHS, LABELS))
+
+
+@pytest.mark.parametrize(("loss", "scale", "use_bias"), [("softmax", None, True), ("decoupled", 12.0, False)])
+def test_the_same_in_chunks(loss, scale, use_bias, backend, sparse_rows, monkeypatch):
+    monkeypatch.setattr("jslide.ops.chunked_softmax.chunk_size", lambda rows: 20)  # the last one overlaps
+    compare(jslide.FullSampler(LABELS), loss, scale, use_bias, *sparse_rows(LENGTHS, LABELS), in_chunks=True)
+
+
+def test_a_label_repeated_in_a_row_has_the_gradient_of_what_is_scored():
+    hidden, rows = (jax.random.normal(jax.random.key(n), (n, 4)) for n in (2, 16))
+    positives = jslide.SparseRows.from_padded(np.array([[3, 3, 5], [1, -1, -1]]))
+    active = jslide.FullSampler(16).sample(None, None, hidden, positives, None)
+
+    def loss(hidden, rows):
+        return jslide.decoupled_loss(*jslide.score(hidden, rows, active, positives), positives)
+
+    jax.test_util.check_grads(jax.jit(loss), (hidden, rows), 1, ["rev"], atol=1e-2, rtol=1e-2, eps=1e-2)
 
 
 def test_a_scale_too_large_for_a_fixed_shift(sparse_rows):

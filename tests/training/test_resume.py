@@ -52,7 +52,7 @@ def out(stopped, tmp_path):
     "settings",
     [
         {"valid_rows": 40, "epochs": 2},
-        {"valid": "reversed", "epochs": 4, "patience": 0, "learning_rate": 0.01},
+        {"valid": "reversed", "epochs": 4, "patience": 0, "learning_rate": 0.001},
         pytest.param({"valid": "reversed", "devices": 3, "b1": 0.9, "loss": "softmax"}, marks=many_devices),
         {"sampler": "per_row", "min_active_labels": 9, "active_labels": 12, "weights_dtype": "bfloat16"}
         | {"data_on_device": False, "epochs": 2},

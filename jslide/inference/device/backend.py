@@ -47,14 +47,13 @@ class DeviceBackend:
 
     def __init__(self, network: Network, settings: Mapping[str, Any]) -> None:
         head, self._settings = network.head, settings
-        self._shards, self._lock = head.table.shards, threading.RLock()
+        self._shards, self._lock = head.shards, threading.RLock()
         self._turn = contextlib.nullcontext() if self._shards.mesh is None else _mesh_lock
         self._tables: tuple[Shortlister, Any] | None = None
-        encoder = nnx.clone(network.encoder)
-        encoder.eval()
-        self._encoder = nnx.split(encoder)
+        network = network.for_scoring()
+        self._encoder = nnx.split(network.encoder)
         with self._turn:
-            self.index = _with_rounded_copy(LabelIndex.of(head.table, head.bias, head.scale))
+            self.index = _with_rounded_copy(head.index(network.label_encoder))
 
     @classmethod
     def from_parts(cls, parts: Sequence[Part], settings: Mapping[str, Any], devices: int) -> DeviceBackend:

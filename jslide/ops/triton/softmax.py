@@ -10,8 +10,9 @@ from jax.experimental import pallas as pl
 
 from jslide.ops.sparse import PAD, SparseRows
 from jslide.ops.triton.gather import row_tile, whole_width
-from jslide.ops.triton.launch import barrier, dot, launch, load, power_of_two, span, store, tile_span
-from jslide.ops.triton.product import DEPTH, STAGES, TILE, WARPS
+from jslide.ops.triton.launch import barrier, launch, load, power_of_two, span, store, tile_span
+from jslide.ops.triton.logit_tiles import Tiling
+from jslide.ops.triton.product import STAGES, WARPS
 
 _POSITIVES = 256  # of a row at a time: one a thread
 
@@ -25,29 +26,17 @@ def bounded_softmax(
 
 def exponentials(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, shift: float) -> jax.Array:
     """exp(hidden @ labels.T + offsets - shift)."""
-    (count, width), slots = hidden.shape, labels.shape[0]
-    row_tile, slot_tile = power_of_two(count, 16, TILE), power_of_two(slots, 16, TILE)
-    depth = power_of_two(width, 16, DEPTH * 2 // labels.dtype.itemsize)
-    row_tiles = pl.cdiv(count, row_tile)
+    tiling = Tiling.of(hidden, labels)
 
     def kernel(hidden: Any, labels: Any, offsets: Any, out: Any) -> None:
-        # Neighbouring programs share their labels, which then come from the cache.
-        rows = span(jax.lax.rem(pl.program_id(0), row_tiles) * row_tile, row_tile)[:, None]
-        columns = span(jax.lax.div(pl.program_id(0), row_tiles) * slot_tile, slot_tile)
+        rows, columns, products = tiling.products(hidden, labels)
+        powers = jnp.exp(products + (load(offsets, columns) - shift)[None, :])
+        store(out, rows[:, None], columns[None, :], value=powers)
 
-        def add(step: jax.Array, total: jax.Array) -> jax.Array:
-            units = span(step * depth, depth)[None, :]
-            return total + dot(
-                load(hidden, rows, units), load(labels, columns[:, None], units), transpose_b=True
-            )
-
-        total = jax.lax.fori_loop(
-            0, pl.cdiv(width, depth), add, jnp.zeros((row_tile, slot_tile), jnp.float32)
-        )
-        store(out, rows, columns[None, :], value=jnp.exp(total + (load(offsets, columns) - shift)[None, :]))
-
-    grid, out = (row_tiles * pl.cdiv(slots, slot_tile),), jax.ShapeDtypeStruct((count, slots), labels.dtype)
-    return launch(kernel, "exponentials", grid, out, warps=WARPS, stages=STAGES)(hidden, labels, offsets)
+    out = jax.ShapeDtypeStruct((len(hidden), len(labels)), labels.dtype)
+    return launch(kernel, "exponentials", tiling.grid, out, warps=WARPS, stages=STAGES)(
+        hidden, labels, offsets
+    )
 
 
 def positive_logits(
