@@ -143,7 +143,7 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
     steps = endless_steps(engine, data.features.shape[0], config.learning_rate)
 
     def run(count: int) -> int:
-        rows = sum(itertools.islice(steps, count))
+        rows = next(total for total in itertools.accumulate(steps) if total >= count * config.batch_size)
         jax.block_until_ready((engine.leaves, engine.tables))
         return rows
 

@@ -12,7 +12,7 @@ _HOMES = {
     "errors": "ConfigError DataError DivergedError InputError ModelError",
     "data.loading": "read_xmc",
     "inference.model": "Model load",
-    "estimator": "SlideClassifier",
+    "estimator": "SlideClassifier micro_f1_scorer",
     "training.library": "train_model",
     "nn.encoder": "SparseEncoder",
     "nn.row_grad": "RowGrad",

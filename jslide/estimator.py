@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,24 +13,21 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jslide.config.keys import FILE_KEYS, Config
-from jslide.data.dataset import Dataset
-from jslide.data.label_forms import LabelForm, read_labels
-from jslide.data.schema import Schema
+from jslide.config.keys import FEATURE_KEYS, FILE_KEYS
+from jslide.data.label_forms import LabelForm, check_rows, label_names, read_labels
 from jslide.errors import ConfigError, DataError
+from jslide.inference.decisions import check_share
 from jslide.io.arrays import as_features
 from jslide.io.matrices import make_csr, offsets_of
 
 _SHARED_KEYS = ("hidden", "epochs", "batch_size", "learning_rate", "dropout", "active_labels")
-_FIRST_FETCH = 8  # labels a row. Rows that have more above the threshold are asked again
-_BLOCK_ROWS = 16_384
 
 
 class SlideClassifier(ClassifierMixin, BaseEstimator):
     """A scikit-learn classifier for very many labels, with one or several a row.
 
-    scikit-learn cannot stratify lists of labels, so with those give its searches a splitter, such as
-    `cv=KFold(3, shuffle=True)`. Where the first six arguments are None, they are derived from the data.
+    scikit-learn cannot stratify or score lists of labels, so with those give its searches a splitter, such as
+    `cv=KFold(3, shuffle=True)`, and for F1 `scoring=jslide.micro_f1_scorer`. Where the first six arguments are None, they are derived from the data.
 
     Args:
         hidden: The widths of the hidden layers.
@@ -39,8 +36,12 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         learning_rate: Adam's, at the start.
         dropout: The share of the last hidden layer's units that training drops.
         active_labels: How many a step scores.
-        threshold: The probability from which `predict` gives a label, where rows have several. None gives
-            each row its best label, and any others from 0.5.
+        threshold: The probability from which `predict` gives a label, where rows have several: a number, or a
+            mapping from labels to their own. None gives each row its best label, and any others from 0.5.
+        precision: In place of `threshold`: the share of the labels that `predict` gives that should be right.
+        label_text: What the labels mean. For texts, a mapping from labels to their text, which may have labels
+            that no row has. For a matrix, one of the same features with a row for each of `classes_`.
+            "auto" takes the labels' names, if most share a word with the texts; None takes nothing.
         random_state: The seed.
         settings: Any other config keys of training, as in `{"head": "dot"}`.
 
@@ -50,9 +51,12 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         history_: Each epoch's loss and precision.
 
     Example:
+        >>> X = ["green tea", "clay tea pot", "clay cup"]
         >>> classifier = jslide.SlideClassifier().fit(X, [["tea"], ["pot", "tea"], ["cup"]])
         >>> labels, chances = classifier.predict_top_k(X, k=2, probabilities=True)
     """
+
+    precision, label_text = None, "auto"  # as a pickle of release 0.1 has neither
 
     def __init__(
         self,
@@ -63,7 +67,9 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         learning_rate: float | None = None,
         dropout: float | None = None,
         active_labels: int | None = None,
-        threshold: float | None = None,
+        threshold: float | Mapping[Any, float] | None = None,
+        precision: float | None = None,
+        label_text: Any = "auto",
         random_state: int | np.random.RandomState | None = 0,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
@@ -74,75 +80,90 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         self.dropout = dropout
         self.active_labels = active_labels
         self.threshold = threshold
+        self.precision = precision
+        self.label_text = label_text
         self.random_state = random_state
         self.settings = settings
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> SlideClassifier:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, init_from: Any = None) -> SlideClassifier:
         """Trains a new model.
 
         Args:
-            X: A sparse or dense matrix.
+            X: A sparse or dense matrix, a list of strings, or a table such as a DataFrame.
             y: A 0/1 matrix, a list of ids or names for each row, or one label a row.
             sample_weight: Multiplies each row's loss.
+            init_from: A fitted classifier, a `Model` or its folder to start from, as `--init-from` does.
         """
-        config, features = self._config(), as_features(X)
-        if 0 in features.shape:
-            noun = "feature" if features.shape[0] else "sample"
-            raise DataError(f"X has 0 {noun}(s) (shape={features.shape}) while a minimum of 1 is required.")
+        from jslide.training.in_memory import make_job
+        from jslide.training.job import train
+
         labels, form = read_labels(y)
-        _check_rows(features, labels)
         self._check_threshold(form)
-        weights = _row_weights(sample_weight, features.shape[0])
-        if weights is not None and not weights.all():
-            features, labels, weights = (part[weights > 0] for part in (features, labels, weights))
-        if not labels.nnz:
-            raise DataError("no row of y has a label, so there is nothing to learn.")
-        schema = Schema(features.shape[1], labels.shape[1], _names(form.classes))
-
-        from jslide.training.job import Job, train
-
-        model, progress = train(Job(config, Dataset(features, labels), schema, row_weights=weights))
-        validate_data(self, X if hasattr(X, "columns") else features, skip_check_array=True)
-        self.model_, self.classes_, self.history_, self._form = model, form.classes, progress.history, form
-        self._had_blank_rows = bool(_is_blank(features).any())
+        weights, earlier = (
+            _row_weights(sample_weight, labels.shape[0]),
+            getattr(init_from, "model_", init_from),
+        )
+        job = make_job(self._settings(), X, labels, form.names, weights, self.label_text, earlier)
+        model, progress = train(job)
+        if not job.schema.featurizer:
+            validate_data(self, X if hasattr(X, "columns") else job.data.features, skip_check_array=True)
+        self.model_, self._form = model, form.with_names(list(model.schema.label_ids))
+        self.classes_, self.history_ = self._form.classes, progress.history
+        self._had_blank_rows = bool(_is_blank(job.data.features).any())
         return self
 
     def predict(self, X: Any) -> Any:
         """Each row's labels, in the form that `y` had in `fit`. Lists have the best label first.
 
-        Where rows have several labels, an all-zero row of a sparse `X` gets none, unless `fit` had such rows.
-        Otherwise a row with no features gets what the model favours by itself, usually the commonest labels.
+        Where rows have several labels, text with no known word gets none, and so does an all-zero row of a
+        sparse `X` unless `fit` had such rows. Otherwise such a row gets the label that the model favours.
         """
-        features = self._features(X)
+        rows = self._rows(X)
         self._check_threshold(self._form)
         if self._form.kind == "single":
-            return self.classes_[self.model_.predict(features, 1)[0][:, 0]]
-        starts = range(0, features.shape[0], _BLOCK_ROWS)
-        rows = [ids for start in starts for ids in self._likely(features[start : start + _BLOCK_ROWS])]
+            return self.classes_[self._best(rows)]
+        threshold = self.threshold or (None if self.precision else 0.5)
+        if isinstance(threshold, Mapping):
+            threshold = dict(zip(label_names(list(threshold)), threshold.values(), strict=True))
+        ids = np.pad(
+            self.model_.select(rows, threshold, precision=self.precision)[0],
+            ((0, 0), (0, 1)),
+            constant_values=-1,
+        )
+        if self.threshold is None and self.precision is None and len(unsure := np.flatnonzero(ids[:, 0] < 0)):
+            ids[unsure, 0] = self.model_.predict(rows, 1)[0][unsure, 0]
         if issparse(X) and not self._had_blank_rows:
-            rows = [ids[:0] if blank else ids for ids, blank in zip(rows, _is_blank(features), strict=True)]
-        offsets = offsets_of(np.array([len(ids) for ids in rows], np.int64))
-        ids = np.concatenate([np.empty(0, np.int32), *rows])
-        return self._form.write(make_csr(None, ids, offsets, len(self.classes_)))
+            ids[_is_blank(rows)] = -1
+        return self._form.write(
+            make_csr(None, ids[ids >= 0], offsets_of((ids >= 0).sum(axis=1)), len(self.classes_))
+        )
 
     def predict_top_k(
         self, X: Any, k: int = 5, *, probabilities: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's best labels, best first, and their scores: both [rows, min(k, labels)].
 
+        Text with no known word has None for its labels.
+
         Args:
             X: As for `fit`.
             k: Labels a row.
             probabilities: Give those in place of the scores.
         """
-        features = self._features(X)
-        ids, scores = self.model_.predict(features, k)
-        return self.classes_[ids], self.model_.probabilities(features, ids) if probabilities else scores
+        rows = self._rows(X)
+        ids, scores = self.model_.predict(rows, k, probabilities=probabilities)
+        return (
+            self.classes_[ids] if ids.min(initial=0) >= 0 else np.where(ids < 0, None, self.classes_[ids])
+        ), scores  # type: ignore[call-overload]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Dense [rows, labels], as in `Model.probabilities`. For many labels use `predict_top_k`."""
-        features = self._features(X)
-        return self.model_.probabilities(features)
+        """Dense [rows, labels], as in `Model.probabilities`; but with one label a row, each row sums to 1."""
+        rows = self._rows(X)
+        chances = self.model_.probabilities(rows)
+        if self._form.kind != "single":
+            return chances
+        chances[~chances.any(axis=1)] = self.model_.label_counts
+        return chances / chances.sum(axis=1, keepdims=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """P@1, from 0 to 1: the share of rows whose best label is true. For one label a row, accuracy.
@@ -152,13 +173,13 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
             y: Likewise. Labels that `fit` never saw are misses.
             sample_weight: Of each row in the mean.
         """
-        features = self._features(X)
+        best = self._best(self._rows(X))
         labels, form = read_labels(y, lists_may_be_matrix=self._form.kind != "lists")
-        _check_rows(features, labels)
-        weights = _row_weights(sample_weight, features.shape[0])
-        if not features.shape[0]:
+        check_rows(len(best), labels)
+        weights = _row_weights(sample_weight, len(best))
+        if not len(best):
             raise DataError("there are no rows to score.")
-        best = self._columns_in(form)[self.model_.predict(features, 1)[0][:, 0]]
+        best = self._columns_in(form)[best]
         rows = np.repeat(np.arange(len(best)), np.diff(labels.indptr))
         hits = np.bincount(rows[labels.indices == best[rows]], minlength=len(best))
         return float(np.average(hits, weights=weights))
@@ -178,12 +199,12 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = tags.classifier_tags.multi_label = True
         return tags
 
-    def _config(self) -> Config:
+    def _settings(self) -> dict[str, Any]:
         if not isinstance(self.settings, Mapping | None):
             raise ConfigError(f'settings must be a dict, as in {{"head": "dot"}}; got {self.settings!r}.')
         settings = dict(self.settings or {})
         for key in settings:
-            if key in FILE_KEYS:
+            if key in FILE_KEYS - {*FEATURE_KEYS, "id_column"}:
                 raise ConfigError(
                     f"{key} is for the train command, which has files. Take it out of settings."
                 )
@@ -199,42 +220,34 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
             raise ConfigError(
                 f"random_state must be a whole number from 0, a RandomState or None; got {seed!r}."
             )
-        return Config.from_settings(
-            {key: getattr(self, key) for key in _SHARED_KEYS} | settings | {"seed": seed}
-        )
+        shared = {key: value for key in _SHARED_KEYS if (value := getattr(self, key)) is not None}
+        return shared | settings | {"seed": seed}
 
     def _check_threshold(self, form: LabelForm) -> None:
-        threshold = self.threshold
-        if threshold is None:
+        if self.threshold is None and self.precision is None:
             return
-        if (
-            isinstance(threshold, bool)
-            or not isinstance(threshold, numbers.Real)
-            or not 0 < float(threshold) <= 1
-        ):
-            raise ConfigError(f"threshold must be above 0 and at most 1, or None; got {threshold!r}.")
+        for name, given in (("threshold", self.threshold), ("precision", self.precision)):
+            for value in given.values() if isinstance(given, Mapping) else [] if given is None else [given]:
+                check_share(name, value)
         if form.kind == "single":
             raise ConfigError(
                 "with one label a row, predict always gives one, so threshold has no use. To get none for "
                 "unsure rows, give y as lists: [[label] for label in y]."
             )
 
-    def _features(self, X: Any) -> csr_matrix:
+    def _rows(self, X: Any) -> Any:
+        """Texts and tables are the model's to read."""
         check_is_fitted(self)
+        if self.model_.schema.featurizer:
+            return list(X) if isinstance(X, Iterator) else X
         # A data frame is checked as it is, for the names of its columns.
         X = X if hasattr(X, "columns") else as_features(X)
         return as_features(validate_data(self, X, reset=False, skip_check_array=True))
 
-    def _likely(self, features: csr_matrix, k: int = _FIRST_FETCH) -> list[np.ndarray]:
-        ids, _ = self.model_.predict(features, k)
-        counts = (self.model_.probabilities(features, ids) >= (self.threshold or 0.5)).sum(axis=1)
-        rows = [
-            row[:count] for row, count in zip(ids, np.maximum(counts, self.threshold is None), strict=True)
-        ]
-        if k < len(self.classes_) and len(full := np.flatnonzero(counts == k)):
-            for row, more in zip(full, self._likely(features[full], 8 * k), strict=True):
-                rows[row] = more
-        return rows
+    def _best(self, rows: Any) -> np.ndarray:
+        """Text with no known word gets the commonest label."""
+        ids = self.model_.predict(rows, 1)[0][:, 0]
+        return np.where(ids < 0, self.model_.label_counts.argmax(), ids)
 
     def _columns_in(self, form: LabelForm) -> np.ndarray:
         """For each of `classes_`, its column in labels of `form`, or -1."""
@@ -255,13 +268,6 @@ def _is_blank(features: csr_matrix) -> np.ndarray:
     return np.diff((features != 0).indptr) == 0
 
 
-def _check_rows(features: csr_matrix, labels: csr_matrix) -> None:
-    if features.shape[0] != labels.shape[0]:
-        raise DataError(
-            f"X has {features.shape[0]:,} rows, but y has {labels.shape[0]:,}. Give y one for each."
-        )
-
-
 def _row_weights(given: Any, rows: int) -> np.ndarray | None:
     if given is None:
         return None
@@ -275,9 +281,13 @@ def _row_weights(given: Any, rows: int) -> np.ndarray | None:
     return weights / weights.max()
 
 
-def _names(classes: np.ndarray) -> list[str] | None:
-    """None where each label is its own id."""
-    if classes.dtype.kind in "iuf":
-        ids = [int(label) for label in classes.tolist()]
-        return None if ids == list(range(len(ids))) else list(map(str, ids))
-    return classes.astype(str).tolist() if classes.dtype.kind == "S" else list(map(str, classes.tolist()))
+def micro_f1_scorer(classifier: Any, X: Any, y: Any) -> float:
+    """A `scoring` for scikit-learn's searches, from 0 to 1. Its own "f1_micro" refuses lists of labels.
+
+    Args:
+        classifier: A fitted `SlideClassifier`, or a pipeline that ends in one.
+        X: The rows.
+        y: A list of labels for each.
+    """
+    pairs = [(set(found), set(true)) for found, true in zip(classifier.predict(X), y, strict=True)]
+    return 2 * sum(len(a & b) for a, b in pairs) / max(sum(len(a) + len(b) for a, b in pairs), 1)

@@ -110,7 +110,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
         "epochs": 40,
         "seed": 0,
     }
-    for name, default in (sizes | {"rate": 2e-3, "dropout": 0.5, "scale": 12.0}).items():
+    for name, default in (sizes | {"rate": 2e-3, "dropout": 0.5}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     given = parser.parse_args(arguments)
 
@@ -138,7 +138,6 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
         options = {
             "sampler": sampler,
             "label_vectors": source,
-            "scale": given.scale or None,
             "init_scale": 0.02,
         }
         head = jslide.SampledHead(items, given.width, jslide.RowAdam(schedule), rngs=rngs, **options)

@@ -78,10 +78,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=["sampled", "full"])
     sizes = {"width": 256, "layers": 2, "length": 64, "batch": 32, "negatives": 1500, "epochs": 12, "seed": 0}
-    for name, default in (
-        sizes
-        | {"rate": 2e-3, "dropout": 0.2, "power": 0.75, "lazy": 1, "scale": 0.0, "decay": 0.1, "b1": 0.9}
-    ).items():
+    for name, default in (sizes | {"rate": 2e-3, "dropout": 0.2}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     given = parser.parse_args(arguments)
 
@@ -97,19 +94,19 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
         np.bincount(streams["train"], minlength=labels),
     )
     samplers = {
-        "sampled": jslide.UnigramSampler(counts, given.negatives, given.power),
+        "sampled": jslide.UnigramSampler(counts, given.negatives),
         "full": jslide.FullSampler(labels),
     }
 
     schedule = optax.warmup_cosine_decay_schedule(0, given.rate, len(steps) // 20, len(steps))
-    encoder, chain = Transformer(given.layers, given.dropout), optax.adamw(schedule, weight_decay=given.decay)
-    rows = jslide.RowAdam(schedule, b1=given.b1, weight_decay=given.decay, lazy=bool(given.lazy))
+    encoder, chain = Transformer(given.layers, given.dropout), optax.adamw(schedule, weight_decay=0.1)
+    rows = jslide.RowAdam(schedule, weight_decay=0.1, lazy=False)  # so small a table can afford plain Adam
     first, second = jax.random.split(jax.random.key(given.seed))
 
     @jax.jit(static_argnums=0)
     def start(sampler: jslide.Sampler) -> Any:
         params = encoder.init(first, jnp.zeros((1, given.length, given.width)))
-        options = {"sampler": sampler, "scale": given.scale or None, "use_bias": True, "init_scale": 0.02}
+        options = {"sampler": sampler, "scale": None, "use_bias": True, "init_scale": 0.02}
         return (
             params,
             chain.init(params),

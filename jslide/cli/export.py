@@ -7,12 +7,11 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
+from jslide.cli.output import write_whole
 from jslide.errors import InputError
 from jslide.inference.model import from_saved
-from jslide.io.atomic import replacing
 from jslide.saved.array_files import header
 from jslide.saved.folder import read_model
 
@@ -25,7 +24,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m jslide.export",
         description="Write a float32 row for each label id. Its inner product with a row of model.encode(X) "
-        "is that label's logit: its score without the vote of the nearest training rows. "
+        "is that label's logit: the network's own score, before any vote or ranker. "
         "Label names, if the model has them, go to OUT.names.json in the same order.",
     )
     parser.add_argument("model", metavar="MODEL_DIR", help="the --out folder of a training run")
@@ -37,7 +36,7 @@ def main(argv: list[str] | None = None) -> None:
         raise InputError(f"{out} must name a file that ends in .npy, such as labels.npy.")
     saved = read_model(arguments.model)
     names, names_path = saved.schema.label_names, out.with_suffix(".names.json")
-    for path in (out,) if names is None else (out, names_path):
+    for path in (out, names_path):
         if os.path.lexists(path) and not arguments.overwrite:
             raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
 
@@ -45,19 +44,9 @@ def main(argv: list[str] | None = None) -> None:
     labels, width = saved.schema.labels, model.label_vectors(0, 0).shape[1]
     step = max(_CHUNK_VALUES // width, 1)
     chunks = (model.label_vectors(at, at + step).astype("<f4").tobytes() for at in range(0, labels, step))
-    _write_whole(out, itertools.chain([header("float32", (labels, width))], chunks))
+    names_path.unlink(missing_ok=True)  # first, so that no other model's names stay beside these vectors
+    write_whole(out, itertools.chain([header("float32", (labels, width))], chunks))
     logger.info(f"Wrote {labels:,} vectors of width {width} to {out}")
     if names is not None:
-        _write_whole(names_path, [json.dumps(list(names), indent=0).encode()])
+        write_whole(names_path, [json.dumps(list(names), indent=0).encode()])
         logger.info(f"Wrote their names to {names_path}")
-
-
-def _write_whole(path: Path, chunks: Iterable[bytes]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial, open(partial, "wb") as file:
-            file.writelines(chunks)
-    except OSError as error:
-        raise InputError(
-            f"cannot write {path} ({error.strerror}). Make room, or choose another place."
-        ) from None

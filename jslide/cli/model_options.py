@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,8 +23,10 @@ from jslide.io.streams import check_file
 from jslide.saved.folder import read_model
 from jslide.saved.parts import Saved
 
+logger = logging.getLogger("jslide")
+
 _READ_KEYS = tuple(field.name for field in dataclasses.fields(ReadOptions))
-_KEYS = (*_READ_KEYS, "devices", "backend", "neighbours")
+_KEYS = (*_READ_KEYS, "devices", "backend", "neighbours", "ranker")
 
 
 class Request(NamedTuple):
@@ -37,6 +41,13 @@ def count(text: str) -> int:
     return int(text)
 
 
+def share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, such as 0.9; got {text!r}")
+
+
 def make_parser(name: str, description: str, file_help: str, set_help: str) -> argparse.ArgumentParser:
     parser = Parser(name, description, _KEYS)
     add = parser.add_argument
@@ -49,6 +60,9 @@ def make_parser(name: str, description: str, file_help: str, set_help: str) -> a
         default="exact",
         help="score every label (default), or what hash tables find",
     )
+    decision = parser.add_mutually_exclusive_group().add_argument
+    decision("--threshold", type=share, metavar="P", help="select the labels with a probability from P")
+    decision("--precision", type=share, metavar="P", help="the threshold at which a share P were right")
     add("--devices", type=count, metavar="N", help="spread the model over N devices (default 1)")
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=set_help)
     return parser
@@ -78,6 +92,17 @@ def start_model(request: Request) -> Model:
     if "backend" in request.settings:
         os.environ["JSLIDE_BACKEND"] = request.settings["backend"]
     warn_if_gpu_unused()
-    return from_saved(
-        request.saved, int(request.settings.get("devices") or 1), request.settings.get("neighbours")
-    )
+    options = {key: value for key, value in request.settings.items() if key in ("neighbours", "ranker")}
+    return from_saved(request.saved, int(request.settings.get("devices") or 1), **options)
+
+
+def chosen_threshold(arguments: argparse.Namespace, model: Model) -> float | None:
+    """That of --threshold or --precision."""
+    if arguments.precision:
+        logger.info(
+            f"Selecting the labels with a probability from {(found := model.threshold_for(arguments.precision)):.4f}."
+        )
+        return found
+    if not model.is_calibrated and (arguments.threshold or getattr(arguments, "probabilities", False)):
+        logger.warning("The model has no ranker, so its probabilities are not calibrated.")
+    return arguments.threshold

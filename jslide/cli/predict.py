@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import sys
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.cli.model_options import count, make_parser, open_request, start_model
+from jslide.cli.model_options import chosen_threshold, count, make_parser, open_request, start_model
 from jslide.data.sources import read_exclusions, stream_rows
 from jslide.errors import DataError, counted
 from jslide.io.matrices import make_csr
@@ -16,17 +17,21 @@ from jslide.io.streams import is_regular
 from jslide.io.writers import FORMATS, PredictionWriter
 
 _MOST_PREDICTIONS = 1 << 20  # rows times k, held at once
+_USUAL_K = 5
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(
         "predict",
         "Print one record for each row of FILE: its best labels, best first, each with its score. "
-        "A score is the label's logit plus the vote of the nearest training rows, not a probability.",
+        "A score is the log-odds that the label is right, if the model has a ranker.",
         "rows in any format that training takes, with or without labels, or lines of plain text",
-        "how FILE is read, as in id_column=sku; or neighbours=0, for the network without the vote",
+        "how FILE is read, as in id_column=sku; or neighbours and ranker (default: as in training)",
     )
-    parser.add_argument("--top-k", type=count, default=5, metavar="K", help="labels a row (default 5)")
+    parser.add_argument(
+        "--top-k", type=count, metavar="K", help="labels a row (default 5, or all that are selected)"
+    )
+    parser.add_argument("--probabilities", action="store_true", help="print them in place of the scores")
     parser.add_argument("--format", choices=FORMATS, default="pairs", help="of the output (default pairs)")
     arguments = parser.parse_args(argv)
     request = open_request(arguments)
@@ -35,16 +40,27 @@ def main(argv: list[str] | None = None) -> None:
     blocks = stream_rows(arguments.file, schema, request.options)
     # A pipe may be slow to give its first row, and that wait is better spent starting JAX.
     first = list(itertools.islice(blocks, 1 if is_regular(arguments.file) else 0))
-    model, writer = start_model(request), PredictionWriter(sys.stdout, arguments.format, schema.label_names)
+    model, k = start_model(request), arguments.top_k
+    threshold = chosen_threshold(arguments, model)
+    writer = PredictionWriter(
+        sys.stdout, arguments.format, schema.label_names, is_open_ended=bool(threshold and not k)
+    )
 
-    done, step = 0, max(_MOST_PREDICTIONS // min(arguments.top_k, schema.labels), 1)
+    done, step = 0, max(_MOST_PREDICTIONS // min(k or _USUAL_K, schema.labels), 1)
     for block in itertools.chain(first, blocks):
         for start in range(0, block.features.shape[0], step):
             rows = slice(start, start + step)
             features = block.features[rows]
             exclude = None if exclusions is None else _rows_from(exclusions, done, features.shape[0])
-            ids, scores = model.predict(features, arguments.top_k, exclude=exclude, search=arguments.search)
-            writer.write(ids, scores, None if block.ids is None else block.ids[rows])
+            row_ids = None if block.ids is None else block.ids[rows]
+            options: dict[str, Any] = {"exclude": exclude, "search": arguments.search, "row_ids": row_ids}
+            if threshold:
+                ids, scores = model.select(features, threshold, k=k, **options)
+            else:
+                ids, scores = model.predict(
+                    features, k or _USUAL_K, probabilities=arguments.probabilities, **options
+                )
+            writer.write(ids, scores, row_ids, k and min(k, schema.labels))
             done += features.shape[0]
     if exclusions is not None and exclusions.shape[0] > done:
         raise DataError(

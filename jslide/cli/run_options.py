@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from jslide.cli.arguments import Parser
-from jslide.config.files import opening_comment, parse_assignments, read_settings_file
+from jslide.config.files import RUN_MARK, opening_comment, parse_assignments, read_settings_file
 from jslide.config.keys import KEYS, PATH_KEYS, Config
 from jslide.data.sources import check_readable
 from jslide.errors import ConfigError, DataError
@@ -20,6 +20,7 @@ _PATH_HELP = {
     "test": "labelled rows to score the finished model on; they never pick weights",
     "valid": "labelled rows for early stopping, in place of a split of the training rows",
     "filter": "'row label' pairs that must not be predicted for the test rows",
+    "label_text": "what each label means: a table of labels and their text, or for numbered data a matrix",
     "init_from": "a model to start from; its words and labels are matched by name",
 }
 
@@ -43,6 +44,16 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return settings | {key: os.path.expanduser(path) for key, path in paths.items()}
 
 
+def typed_keys(arguments: argparse.Namespace) -> set[str]:
+    """Those that the user chose. A run's own config.toml spells out every key."""
+    is_users = (
+        arguments.config is not None
+        and os.path.isfile(arguments.config)
+        and RUN_MARK[2:].strip() not in opening_comment(arguments.config)
+    )
+    return {*parse_assignments(arguments.set), *(read_settings_file(arguments.config) if is_users else ())}
+
+
 def check_inputs(config: Config, config_file: str | None) -> None:
     if not config.train:
         raise ConfigError("there is no training data. Give --train FILE, or a --config that sets train.")
@@ -62,11 +73,11 @@ def check_inputs(config: Config, config_file: str | None) -> None:
         if is_missing and config_file and (comment := opening_comment(config_file)):
             raise DataError(f"{error.cause} {config_file} says:\n{comment}", error.path) from None
         raise
-    if config.filter:
-        check_file(config.filter)
+    for path in filter(None, (config.filter, config.label_text_file)):
+        check_file(path)
 
 
 def input_files(config: Config) -> list[str]:
     sources = filter(None, (config.train, config.test, config.valid))
     paths = [path for source in sources for path in split_source(source)]
-    return [path for path in (*paths, config.filter) if path]
+    return [path for path in (*paths, config.filter, config.label_text_file) if path]

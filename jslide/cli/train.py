@@ -11,22 +11,29 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from jslide.cli.cluster import join_processes
 from jslide.cli.jax_setup import prepare_jax, warn_if_gpu_unused
-from jslide.cli.run_options import check_inputs, given_settings, make_parser
+from jslide.cli.run_options import check_inputs, given_settings, make_parser, typed_keys
 from jslide.config.files import read_settings_file
-from jslide.config.keys import Config
+from jslide.config.keys import KEYS, Config
+from jslide.config.unused import unused_keys
+from jslide.data.dataset import Dataset
+from jslide.data.label_text import read_meanings, with_meanings
+from jslide.data.schema import Schema
 from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
-from jslide.io.options import INHERITED_KEYS, ReadOptions, read_settings
+from jslide.inference.signals.label_text import label_features_of
+from jslide.io.label_texts import beside
 from jslide.saved.folder import has_model, read_model
-from jslide.saved.format_1 import architecture_of
 from jslide.saved.parts import Saved
 from jslide.training import folder
-from jslide.training.resuming import resumed_config
+from jslide.training.inheriting import earlier_reading, like_earlier
+from jslide.training.resuming import inherit_settings, resumed_config
 
 logger = logging.getLogger("jslide")
 
@@ -54,39 +61,55 @@ def main(argv: list[str] | None = None) -> None:
     given = _with_saved(given_settings(arguments), arguments.resume)
     config = Config.from_settings(given)
     _check(config, arguments)
-    earlier = read_model(config.init_from) if config.init_from else None
-    config = _like(earlier, config, given)
-    if arguments.resume and config.out:
-        config = resumed_config(config, Path(config.out))
-    assert config.train
-
     prepare_jax(config.cache)
     if config.backend != "auto":
         os.environ["JSLIDE_BACKEND"] = config.backend
+    leads = join_processes(arguments.coordinator, arguments.processes, arguments.process_index)
+    with contextlib.ExitStack() as stack:
+        if leads and config.out:
+            stack.enter_context(folder.claimed(Path(config.out)))
+            folder.check_folder(
+                Path(config.out), arguments.overwrite, arguments.resume
+            )  # a run may just have ended
+        print(json.dumps(_train(config, given, arguments, leads, began)))
+
+
+def _train(
+    config: Config, given: dict[str, Any], arguments: argparse.Namespace, leads: bool, began: float
+) -> dict[str, Any]:
+    earlier = read_model(config.init_from) if config.init_from else None
+    config = like_earlier(earlier, config, given, config.init_from)
+    out = Path(config.out or "")
+    resume = arguments.resume and bool(folder.checkpoint_numbers(out))
+    finished = (
+        read_model(out)
+        if arguments.resume and not (resume or arguments.overwrite) and has_model(out)
+        else None
+    )
+    if resume:
+        config = resumed_config(config, out)
+    elif finished:  # its files are read as they were then
+        config = inherit_settings(config, finished.settings, unset=KEYS)[0]
+    assert config.train
+
     is_large = os.path.isfile(config.train) and os.path.getsize(config.train) > _SLOW_TO_READ_BYTES
-    starting = threading.Thread(target=_start_jax if is_large and not arguments.coordinator else None)
+    starting = threading.Thread(target=_start_jax if is_large else None)
     starting.start()
-    options = _reading(earlier, config, given) if earlier else config
-    data, schema = read_training(config.train, options, earlier.schema if earlier else None)
-    config.check_sizes(schema.features, schema.labels)
+    data, schema = _read_training(config, given, typed_keys(arguments), earlier)
     test, valid = (read_labelled(path, schema) if path else None for path in (config.test, config.valid))
     exclude = read_exclusions(config.filter, schema, test.labels.shape[0]) if config.filter and test else None
     read = time.perf_counter()
 
     starting.join()
-    leads = _join_processes(arguments)
     warn_if_gpu_unused()
     from jslide.training.job import Job
     from jslide.training.run import rescore, run
 
-    started = time.perf_counter()
-    is_named = bool(config.out)
-    out = Path(config.out) if config.out else folder.new_folder()
-    resume = arguments.resume and bool(folder.checkpoint_numbers(out))
-    config = dataclasses.replace(config, out=str(out))
+    started, is_named = time.perf_counter(), bool(config.out)
+    config = dataclasses.replace(config, out=str(out := out if is_named else folder.new_folder()))
     job = Job(config, data, schema, valid, test, earlier=earlier, out=out, resume=resume)
-    if arguments.resume and not resume and not arguments.overwrite and has_model(out):
-        result = rescore(job, exclude)
+    if finished:
+        result = rescore(job, finished, exclude)
     else:
         if arguments.resume and not resume:
             logger.warning(f"{out} has no checkpoint, so training starts from the beginning.")
@@ -95,11 +118,23 @@ def main(argv: list[str] | None = None) -> None:
                 folder.remove_checkpoints(out)
             result = run(job, exclude)
     seconds = {"read": read - began, "start": started - read, "total": time.perf_counter() - began}
-    print(
-        json.dumps(
-            result | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()} | {"out": str(out)}
-        )
+    return result | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()} | {"out": str(out)}
+
+
+def _read_training(
+    config: Config, given: dict[str, Any], typed: Collection[str], earlier: Saved | None
+) -> tuple[Dataset, Schema]:
+    assert config.train
+    options = earlier_reading(earlier, config, given) if earlier else config
+    data, schema = read_training(config.train, options, earlier.schema if earlier else None)
+    config.check_sizes(schema.features, schema.labels)
+    for warning in unused_keys(config, typed, schema.featurizer is not None).values():
+        logger.warning(warning)
+    path = config.label_text_file or (
+        beside(config.train) if config.label_text == "auto" and schema.featurizer else None
     )
+    meanings = read_meanings(path, schema, options) if path else config.label_text
+    return with_meanings(data, schema, meanings, label_features_of(earlier) if earlier else None)
 
 
 def _with_saved(given: dict[str, Any], resume: bool) -> dict[str, Any]:
@@ -125,64 +160,9 @@ def _check(config: Config, arguments: argparse.Namespace) -> None:
     )
 
 
-def _like(earlier: Saved | None, config: Config, given: dict[str, Any]) -> Config:
-    """`config` with the network of the model that it starts from, and the reading options it inherits."""
-    if earlier is None:
-        return config
-    shape = architecture_of(earlier)
-    network: dict[str, Any] = {
-        "hidden": shape.hidden,
-        "activation": shape.activation,
-        "head": "dot" if shape.scale is None else "cosine",
-        "output_bias": shape.output_bias,
-        "normalize": shape.normalize,
-        "value_power": shape.value_power,
-    }
-    for key, value in network.items():
-        if key in given and getattr(config, key) not in (value, None):
-            now, then = json.dumps(getattr(config, key)), json.dumps(value)
-            raise ConfigError(f"{key} is {now}, but {config.init_from} has {then}. Leave it unset.")
-    schema, options = earlier.schema, _reading(earlier, config, given)
-    if schema.featurizer and "ngrams" in given and config.ngrams < schema.featurizer.ngrams:
-        raise ConfigError(
-            f"ngrams is {config.ngrams}, but {config.init_from} has {schema.featurizer.ngrams}, and its "
-            "longer runs of words would go unread. Leave it unset."
-        )
-    # Detected columns stay unset, or a run repeated from config.toml would require them of every file.
-    inherited = {key: getattr(options, key) for key in INHERITED_KEYS if key not in schema.detected}
-    if "weights_dtype" not in given:
-        inherited["weights_dtype"] = earlier.needed("head").arrays["label_table"].dtype.name
-    return dataclasses.replace(config, **network, **inherited, scale=config.scale or shape.scale)
-
-
-def _reading(earlier: Saved, config: Config, given: dict[str, Any]) -> ReadOptions:
-    settings, schema = read_settings(config), earlier.schema
-    # config.toml has an empty text_columns where they were left to be detected.
-    named = {key for key in settings if key in given and (settings[key] or key not in schema.detected)}
-    return schema.reading({k: v for k, v in settings.items() if k in named or k not in INHERITED_KEYS})
-
-
 def _start_jax() -> None:
     """Beside the reading of a large file, which takes as long."""
     # The main thread will meet any fault again, and report it.
     with contextlib.suppress(Exception), ThreadPoolExecutor(1) as pool:
         pool.submit(importlib.import_module("jax").devices)  # mostly a wait for the driver
         importlib.import_module("jslide.training.run")
-
-
-def _join_processes(arguments: argparse.Namespace) -> bool:
-    """Whether this process is the one that writes the run's records."""
-    if not arguments.coordinator:
-        return True
-    import jax
-
-    # JAX would otherwise take SIGTERM for itself, and no checkpoint would be saved.
-    jax.config.update("jax_enable_preemption_service", False)
-    address = None if arguments.coordinator == "auto" else arguments.coordinator
-    try:
-        jax.distributed.initialize(address, arguments.processes, arguments.process_index)
-    except (ValueError, RuntimeError) as error:
-        raise ConfigError(f"cannot join the other processes ({error}). Check --coordinator.") from None
-    if jax.process_index():
-        logger.setLevel(logging.ERROR)
-    return jax.process_index() == 0

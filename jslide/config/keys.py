@@ -39,6 +39,7 @@ class Config(ReadOptions):
     test: str | None = _key(str)
     valid: str | None = _key(str)
     filter: str | None = _key(str)
+    label_text: str = _key(str, "auto")  # or "none", or a file
     init_from: str | None = _key(str)
     out: str | None = _key(str)
     features: int | None = _key(int, None, 1, _MOST)  # sizes that the training data is checked against
@@ -58,6 +59,8 @@ class Config(ReadOptions):
     bias_init_scale: float = _key(float, 0.0, 0)
     weights_dtype: str = _key(("float32", "bfloat16"), "float32")
     neighbours: int | None = _key(int, None, 0, 1024)
+    ranker: bool = _key(bool, True)
+    ranker_rows: int = _key(int, 4000, 100, 1 << 20)  # held out to fit it on
 
     # Loss and optimizer
     loss: str | None = _key(("decoupled", "softmax"))
@@ -72,11 +75,13 @@ class Config(ReadOptions):
     weight_decay: float = _key(float, 0.0, 0)
     second_moment: str | None = _key(("element", "row"))
     rehearse: bool = _key(bool, True)  # with init_from: keep what the earlier model knew
+    append: bool = _key(bool, False)  # with init_from: a new row never replaces one that it repeats
     seed: int = _key(int, 0, 0, _MOST)
 
     # Sampler
     sampler: str = _key(("shared", "per_row", "full"), "shared")
     active_labels: int | None = _key(int, None, 1, _MOST)  # capacity of the batch's set, or of a row's
+    weigh_draws: bool | None = _key(bool)  # by their chance, which makes the sampled sum unbiased
     tables: int | None = _key(int, None, 0, 4096)
     hash: str = _key(("simhash", "wta", "densified_wta", "minhash"), "simhash")
     digits: int | None = _key(int, None, 1, 30)
@@ -118,6 +123,10 @@ class Config(ReadOptions):
             check_key(key)
         return cls(**settings)
 
+    @property
+    def label_text_file(self) -> str | None:
+        return None if self.label_text in ("auto", "none") else self.label_text
+
     def check_sizes(self, features: int, labels: int) -> None:
         """Those of the training data."""
         for key, given, found in (("features", self.features, features), ("labels", self.labels, labels)):
@@ -138,7 +147,7 @@ KEYS = tuple(_FIELDS)
 TEXT_KEYS = frozenset(
     field.name for field in dataclasses.fields(Config) if field.type in ("str", "str | None")
 )
-PATH_KEYS = ("train", "test", "valid", "filter", "init_from", "out")
+PATH_KEYS = ("train", "test", "valid", "filter", "label_text", "init_from", "out")
 # Each key that is younger than release 0.1, with the value that trains as that release did.
 BEFORE_KEY_EXISTED: dict[str, Any] = {
     "category_columns": [],
@@ -148,14 +157,20 @@ BEFORE_KEY_EXISTED: dict[str, Any] = {
     "multi_hot": False,
     "keep_brackets": True,
     "word_rule": 1,
+    "subwords": False,
+    "label_text": "none",
+    "weigh_draws": True,
+    "ranker": False,
+    "ranker_rows": 4000,
+    "append": False,
 }
 # Keys that mean nothing to a run on arrays in memory.
 FILE_KEYS = frozenset(
-    [*PATH_KEYS, "rehearse", "test_each_epoch", "checkpoint_seconds", "tensorboard"]
+    [*PATH_KEYS, "test_each_epoch", "checkpoint_seconds", "tensorboard"]
     + [field.name for field in dataclasses.fields(ReadOptions)]
 )
 # Those of them that do mean something to texts and tables in memory.
-FEATURE_KEYS = (*LIST_KEYS, "ngrams", "max_vocabulary", "word_rule")
+FEATURE_KEYS = (*LIST_KEYS, "ngrams", "max_vocabulary", "word_rule", "subwords")
 
 
 def check_key(key: str, valid: Sequence[str] = KEYS) -> None:

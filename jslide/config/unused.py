@@ -17,7 +17,16 @@ _HASH_KEYS = (
     "reshuffle_rows",
 )
 _LABEL_CELL_KEYS = ("label_separator", "multi_hot", "keep_brackets")
-_TEXT_KEYS = (*COLUMN_KEYS, *_LABEL_CELL_KEYS, "header", "delimiter", "ngrams", "max_vocabulary", "word_rule")
+_TEXT_KEYS = (
+    *COLUMN_KEYS,
+    *_LABEL_CELL_KEYS,
+    "header",
+    "delimiter",
+    "ngrams",
+    "max_vocabulary",
+    "word_rule",
+    "subwords",
+)
 
 
 def unused_keys(config: Config, given: Collection[str], is_text: bool) -> dict[str, str]:
@@ -52,7 +61,9 @@ def _idle_keys(config: Config, is_text: bool) -> Iterator[tuple[tuple[str, ...],
     if config.head == "dot":
         yield ("scale",), "head is dot"
     if not config.init_from:
-        yield ("rehearse",), "there is no init_from"
+        yield ("rehearse", "append"), "there is no init_from"
+    if not config.ranker:
+        yield ("ranker_rows",), "ranker is false"
     if config.valid:
         yield ("valid_rows",), "valid names a file"
     elif config.patience and (config.valid_rows == 0 or (config.epochs and config.valid_rows is None)):

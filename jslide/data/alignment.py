@@ -83,7 +83,11 @@ def fit_text(corpus: Corpus, options: Reading, grow: Schema | None, name: str) -
         _suggest_separator(
             corpus.labels, positions_in(corpus.labels.names, _label_names(known)) < 0, options, name
         )
-    return Dataset(features, labels), schema
+    return Dataset(features, labels, row_ids=row_ids(corpus)), schema
+
+
+def row_ids(corpus: Corpus) -> list[str] | None:
+    return None if corpus.ids is None else corpus.ids.to_pylist()
 
 
 def fit_features(
@@ -109,7 +113,14 @@ def fit_features(
         kept = replace(kept, label_column=columns.label)
     detected = tuple(key for key in DETECTABLE_KEYS if key in options.optional or not getattr(options, key))
     schema = Schema(
-        len(featurizer.vocabulary), old.labels, old.label_names, featurizer, False, kept, detected
+        len(featurizer.vocabulary),
+        old.labels,
+        old.label_names,
+        featurizer,
+        False,
+        kept,
+        detected,
+        old.rows_are_labels,
     )
     return featurizer.from_counts(corpus.counts, corpus.fields), schema
 
@@ -173,7 +184,8 @@ def follow_ids(data: Dataset, schema: Schema, name: str) -> Dataset:
     if features.nnz < data.features.nnz:
         warn_unseen_features(schema, name)
     if schema.label_names is not None and _are_numbers(schema.label_names):
-        return replace(data, features=features, labels=_by_number(data.labels, schema.label_names)[0])
+        labels, names = _by_number(data.labels, schema.label_names)
+        return replace(data, features=features, labels=labels, unknown_labels=names[schema.labels :])
     # Unknown labels close ranks, so that one huge id makes no huge array further on.
     ids, unknown = data.labels.indices, data.labels.indices >= schema.labels
     distinct, rank = np.unique(ids[unknown], return_inverse=True)
@@ -181,7 +193,7 @@ def follow_ids(data: Dataset, schema: Schema, name: str) -> Dataset:
         ids = ids.copy()
         ids[unknown] = schema.labels + rank
     labels = make_csr(data.labels.data, ids, data.labels.indptr, schema.labels + len(distinct))
-    return replace(data, features=features, labels=labels)
+    return replace(data, features=features, labels=labels, unknown_labels=list(map(str, distinct)))
 
 
 def _are_numbers(names: Sequence[str]) -> bool:
@@ -211,7 +223,13 @@ def follow_text(corpus: Corpus, schema: Schema, options: ReadOptions, name: str)
     if isinstance(corpus.columns.label, str):
         _suggest_separator(corpus.labels, ids < 0, options, name)
     labels = _append_unknown(corpus.labels.matrix, ids, schema.labels)
-    return Dataset(schema.featurizer.from_counts(corpus.counts, corpus.fields), labels)
+    unknown = corpus.labels.names.filter(ids < 0).to_pylist()
+    return Dataset(
+        schema.featurizer.from_counts(corpus.counts, corpus.fields),
+        labels,
+        unknown_labels=unknown,
+        row_ids=row_ids(corpus),
+    )
 
 
 def check_columns(columns: Columns, schema: Schema, name: str) -> None:

@@ -23,18 +23,21 @@ class Corpus(NamedTuple):
     labels: Named  # [rows, labels], likewise
     fields: dict[str, pa.Array]  # as in `Records`
     columns: Columns
+    ids: pa.Array | None = None  # of the rows
 
 
 def read_corpus(blocks: Iterable[Records], options: ReadOptions) -> Corpus:
     counts, labels, fields, columns = _NamedStack(), _NamedStack(), dict[str, list[pa.Array]](), Columns()
+    ids = []
     for block in ordered_map(functools.partial(_encode, options=options), blocks):
         counts.append(block.counts)
         labels.append(block.labels)
         for column, values in block.fields.items():
             fields.setdefault(column, []).append(values)
         columns = block.columns
+        ids += [] if block.ids is None else [block.ids]
     joined = {column: pa.concat_arrays(fields.pop(column)) for column in list(fields)}
-    corpus = Corpus(counts.finish(), labels.finish(), joined, columns)
+    corpus = Corpus(counts.finish(), labels.finish(), joined, columns, pa.concat_arrays(ids) if ids else None)
     pa.default_memory_pool().release_unused()  # NumPy, which does the rest, cannot reuse Arrow's free pages
     return corpus
 
@@ -47,8 +50,11 @@ def _encode(records: Records, options: ReadOptions) -> Corpus:
     encoded = pa.array(names, pa.large_string()).dictionary_encode()
     offsets = offsets_of(np.array(records.label_counts, np.int64))
     labels = make_csr(None, encoded.indices.to_numpy().copy(), offsets, len(encoded.dictionary))
-    counts = count_terms(records.texts, options.ngrams, options.word_rule)
-    return Corpus(counts, Named(as_indicator(labels), encoded.dictionary), records.fields, records.columns)
+    counts = count_terms(records.texts, options.ngrams, options.word_rule, options.subwords)
+    ids = None if records.ids is None else pa.array(records.ids, pa.large_string())
+    return Corpus(
+        counts, Named(as_indicator(labels), encoded.dictionary), records.fields, records.columns, ids
+    )
 
 
 class _NamedStack:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +21,14 @@ class Dataset:
     # Where the largest ids stand in the file, to point at a stray one. None if unknown.
     largest_feature_line: int | None = None
     largest_label_line: int | None = None
+    unknown_labels: Sequence[str] = ()  # of a test set: the names of the ids past a model's own
+    row_ids: Sequence[str] | None = None  # from the id column
+    label_features: csr_matrix | None = None  # [labels, features]: what the labels mean
 
 
 def take_rows(data: Dataset, rows: np.ndarray) -> Dataset:
-    return Dataset(data.features[rows], data.labels[rows])
+    row_ids = None if data.row_ids is None else [data.row_ids[row] for row in rows.tolist()]
+    return Dataset(data.features[rows], data.labels[rows], row_ids=row_ids)
 
 
 def is_small(data: Dataset) -> bool:

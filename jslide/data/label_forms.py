@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import numbers
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +26,29 @@ class LabelForm:
     container: type = np.ndarray  # of all rows
     item: Any = None  # the type of a row's list, or the dtype of a matrix
 
+    @property
+    def names(self) -> list[str] | None:
+        """None where each label is its own id."""
+        names = label_names(self.classes.tolist())
+        are_ids = self.classes.dtype.kind in "iuf" and names == list(map(str, range(len(names))))
+        return None if are_ids else names
+
+    def with_names(self, names: list[str]) -> LabelForm:
+        """With the labels of a model, which may have more than these, and in another order."""
+        own = label_names(self.classes.tolist())
+        if names == own:
+            return self
+        are_numbers = self.classes.dtype.kind in "iuf" and all(
+            name.removeprefix("-").isdecimal() for name in names
+        )
+        known = dict(zip(own, self.classes.tolist(), strict=True))
+        classes = (
+            np.array(names).astype(self.classes.dtype)
+            if are_numbers
+            else _objects([known.get(n, n) for n in names])
+        )
+        return replace(self, classes=classes)
+
     def write(self, chosen: sparse.csr_matrix) -> Any:
         """`chosen` is [rows, classes], as lists or a matrix. Lists keep the order of its ids."""
         if self.kind == "matrix":
@@ -35,6 +58,18 @@ class LabelForm:
         parts = (labels[start:stop] for start, stop in itertools.pairwise(chosen.indptr.tolist()))
         rows = [part if self.item is np.ndarray else self.item(part.tolist()) for part in parts]
         return rows if self.container is list else _objects(rows)
+
+
+def label_names(labels: list[Any]) -> list[str]:
+    """As a model has them: 3.0 is "3"."""
+    return [
+        str(int(x) if isinstance(x, float) else x.decode() if isinstance(x, bytes) else x) for x in labels
+    ]
+
+
+def check_rows(rows: int, labels: sparse.csr_matrix) -> None:
+    if rows != labels.shape[0]:
+        raise DataError(f"X has {rows:,} rows, but y has {labels.shape[0]:,}. Give y one for each.")
 
 
 def read_labels(y: Any, lists_may_be_matrix: bool = True) -> tuple[sparse.csr_matrix, LabelForm]:

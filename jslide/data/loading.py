@@ -86,6 +86,7 @@ def _pack(data: Dataset | Corpus) -> Entry:
         matrices, facts = (data.counts.matrix, data.labels.matrix), {"columns": data.columns}
         arrays = {"terms": data.counts.names, "label_names": data.labels.names}
         arrays |= {_FIELD + column: values for column, values in data.fields.items()}
+        arrays |= {} if data.ids is None else {"ids": data.ids}
     for side, matrix in zip(_SIDES, matrices, strict=True):
         facts[side] = int(matrix.shape[1])
         arrays |= {f"{side}.{part}": pa.array(getattr(matrix, part)) for part in _PARTS}
@@ -105,4 +106,10 @@ def _unpack(entry: Entry) -> Dataset | Corpus:
         return Dataset(features, labels, *facts["dataset"])
     columns = Columns(*(tuple(part) if isinstance(part, list) else part for part in facts["columns"]))  # type: ignore[arg-type]
     fields = {key.removeprefix(_FIELD): values for key, values in arrays.items() if key.startswith(_FIELD)}
-    return Corpus(Named(features, arrays["terms"]), Named(labels, arrays["label_names"]), fields, columns)
+    return Corpus(
+        Named(features, arrays["terms"]),
+        Named(labels, arrays["label_names"]),
+        fields,
+        columns,
+        arrays.get("ids"),
+    )

@@ -25,7 +25,7 @@ logger = logging.getLogger("jslide")
 
 def fit_features(
     X: Any, options: ReadOptions, grow: Schema | None = None
-) -> tuple[sparse.csr_matrix, Schema]:
+) -> tuple[sparse.csr_matrix, Schema, list[str] | None]:
     """Numbers the words and fields of `X`, as `read_training` does those of a file.
 
     Args:
@@ -33,7 +33,7 @@ def fit_features(
         grow: An earlier schema, whose features keep their ids.
 
     Returns:
-        The features, and a schema whose labels are still those of `grow`, or none: see `fit_labels`.
+        The features; a schema whose labels are still those of `grow`, or none; and any ids of the rows.
     """
     options = reading.for_training(options, grow)
     if grow:
@@ -46,7 +46,7 @@ def fit_features(
             f"{NAME}: the columns {list(corpus.columns.unused)} are not used. To use one, name it in "
             "text_columns, category_columns, numeric_columns or vector_columns."
         )
-    return alignment.fit_features(corpus, options, grow, NAME)
+    return *alignment.fit_features(corpus, options, grow, NAME), alignment.row_ids(corpus)
 
 
 def fit_labels(
@@ -59,15 +59,18 @@ def fit_labels(
     return labels, replace(schema, label_names=None) if are_ids else schema
 
 
-def to_features(X: Any, schema: Schema) -> sparse.csr_matrix:
-    """[rows, schema.features] for any input that `fit_features` takes. What training never saw is ignored."""
-    alignment.check_kind(True, schema, NAME)
-    assert schema.featurizer is not None
-    blocks: list[sparse.csr_matrix] = []
+def to_features(X: Any, schema: Schema) -> tuple[sparse.csr_matrix, list[str] | None]:
+    """[rows, schema.features] for any input that `fit_features` takes, and the ids of rows that are labels.
+
+    What training never saw is ignored.
+    """
+    if schema.featurizer is None:
+        raise DataError("the model was trained on numbered features, so it takes a matrix and not text.")
+    blocks, ids = [], list[str]()
     for records in read_memory(X, schema.remembered):
         if not blocks:
             alignment.check_columns(records.columns, schema, NAME)
         blocks.append(schema.featurizer.transform(records.texts, records.fields))
-    if len(blocks) == 1:
-        return blocks[0]
-    return sparse.vstack(blocks, "csr") if blocks else schema.featurizer.transform([])
+        ids += records.ids or []
+    blocks = blocks or [schema.featurizer.transform([])]
+    return blocks[0] if len(blocks) == 1 else sparse.vstack(blocks, "csr"), ids or None

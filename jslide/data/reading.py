@@ -42,11 +42,11 @@ def with_model_brackets(reading: Reading, schema: Schema | None) -> Reading:
 
 
 def _merged(options: ReadOptions | None, schema: Schema | None) -> Reading:
-    """`options`, with the model's word rule, and its columns where none are named."""
+    """`options`, with the model's rules for words, and its columns where none are named."""
     if isinstance(options, Reading):
         return options
     settings = read_settings(options) if options else {}
     given = {key: value for key, value in settings.items() if value or key not in COLUMN_KEYS}
     if schema and schema.featurizer:
-        given.pop("word_rule", None)
+        given = {key: value for key, value in given.items() if key not in ("word_rule", "subwords")}
     return schema.reading(given) if schema else Reading(**given)

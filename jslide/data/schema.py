@@ -19,6 +19,7 @@ import dataclasses
 import functools
 import json
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +46,7 @@ class Schema:
     declared: bool = False  # the training file stated these sizes, so another file's header must agree
     options: ReadOptions = field(default_factory=ReadOptions)  # how the training file was read
     detected: tuple[str, ...] = ()  # the keys of `options` whose columns were found, and not named
+    rows_are_labels: bool = False  # a row's id may name a label, which that row then never gets
 
     def __post_init__(self) -> None:
         if self.label_names is not None and len(self.label_names) != self.labels:
@@ -61,18 +63,35 @@ class Schema:
                 f"word_rule is {given['word_rule']}, but the model's words were split by rule "
                 f"{settings['word_rule']}. Leave it unset."
             )
+        if self.featurizer and given.get("subwords", settings["subwords"]) != settings["subwords"]:
+            had = "with" if settings["subwords"] else "without"
+            raise ConfigError(
+                f"the model was trained {had} subwords, and must stay so. Leave subwords unset."
+            )
         return Reading(**{**settings, **given}, optional=optional)
 
     @functools.cached_property
     def remembered(self) -> Reading:
-        """The options for input that comes with none, and needs no ids."""
-        return self.reading({"id_column": None})
+        """The options for input that comes with none. It needs ids only if those are labels."""
+        return self.reading({} if self.rows_are_labels else {"id_column": None})
 
     def _settings(self) -> dict[str, Any]:
-        # The options of a pickle from release 0.1 have no word rule, and would show the newest.
-        return read_settings(self.options) | (
-            {"word_rule": self.featurizer.word_rule} if self.featurizer else {}
+        # The options of a pickle from release 0.1 have neither key, and would show today's defaults.
+        own = {key: getattr(self.featurizer, key) for key in ("word_rule", "subwords") if self.featurizer}
+        return read_settings(self.options) | own
+
+    def own_labels(self, row_ids: Sequence[str] | None) -> np.ndarray | None:
+        """The label that each row's id names, or -1. None if rows are not labels."""
+        if row_ids is None or not self.rows_are_labels:
+            return None
+        return np.array(
+            [self.label_ids.get(unicodedata.normalize("NFC", str(name)), -1) for name in row_ids], np.int32
         )
+
+    @functools.cached_property
+    def label_ids(self) -> dict[str, int]:
+        """By name. Labels that have none go by their numbers."""
+        return {str(name): i for i, name in enumerate(self.label_names or range(self.labels))}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
@@ -93,6 +112,7 @@ class Schema:
             "ngrams": self.featurizer.ngrams if self.featurizer else None,
             "options": self._settings(),
             "detected": self.detected,
+            "rows_are_labels": self.rows_are_labels,
         }
         _write_json(folder / "schema.json", summary, indent=2)
 
@@ -109,7 +129,10 @@ class Schema:
             features, labels = _count(summary, "features"), _count(summary, "labels")
             declared, named = bool(summary["declared"]), summary["named"]
             ngrams = None if summary["ngrams"] is None else _count(summary, "ngrams", 1, MAX_NGRAMS)
-            known, settings = read_settings(ReadOptions()), {"word_rule": 1, **summary["options"]}
+            known, settings = (
+                read_settings(ReadOptions()),
+                {"word_rule": 1, "subwords": False, **summary["options"]},
+            )
             options = ReadOptions(**{key: value for key, value in settings.items() if key in known})
             detected = tuple(key for key in DETECTABLE_KEYS if key in summary.get("detected", ()))
             names = _read_strings(path := path.with_name("label_names.json"), labels) if named else None
@@ -120,7 +143,9 @@ class Schema:
                 encoders = (
                     _read_encoders(path := path.with_name("fields.json")) if summary["version"] > 1 else ()
                 )
-                featurizer = Featurizer(vocabulary, idf, ngrams, options.word_rule, encoders)
+                featurizer = Featurizer(
+                    vocabulary, idf, ngrams, options.word_rule, encoders, options.subwords
+                )
         except ModelError:
             raise
         except _DAMAGE as error:
@@ -128,7 +153,16 @@ class Schema:
                 f"{path} is missing or damaged ({type(error).__name__}: {error}). "
                 "Copy the whole model folder again, or train the model anew."
             ) from None
-        return cls(features, labels, names, featurizer, declared, options, detected)
+        return cls(
+            features,
+            labels,
+            names,
+            featurizer,
+            declared,
+            options,
+            detected,
+            bool(summary.get("rows_are_labels")),
+        )
 
 
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, RecursionError, TokenError)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from scipy.sparse import csr_matrix
 
 from jslide.data.fields import ENCODERS, FieldEncoder
-from jslide.data.words import Named, ascii_terms, count_terms, positions_in
+from jslide.data.words import SUBWORD, Named, ascii_terms, count_terms, positions_in
 from jslide.errors import DataError
 from jslide.io.matrices import make_csr, renumber, row_slices
 from jslide.io.options import ReadOptions
@@ -23,6 +23,7 @@ from jslide.io.options import ReadOptions
 logger = logging.getLogger("jslide")
 
 FIELD_WEIGHT = 0.5  # the length of all fields together, where the text's is 1
+SUBWORD_WEIGHT = 0.5  # the length of the subwords, where the words' is 1
 
 Fields = Mapping[str, pa.Array]  # the values of each category, numeric and vector column, as in `Records`
 
@@ -31,7 +32,8 @@ Fields = Mapping[str, pa.Array]  # the values of each category, numeric and vect
 class Featurizer:
     """A term's weight is (1 + log count) * idf, and each row is scaled to length 1.
 
-    The features of fields are added to that, and the row is scaled to length 1 again.
+    Subwords are weighed alike, but apart. They and the features of fields are added to the words, and the row
+    is scaled to length 1 again.
     """
 
     vocabulary: Sequence[str]  # the term of each feature id; a field's hold "=" or "[", as no word does
@@ -39,6 +41,7 @@ class Featurizer:
     ngrams: int = 1
     word_rule: int = 1
     encoders: tuple[FieldEncoder, ...] = ()
+    subwords: bool = False
 
     def transform(self, texts: Sequence[str], fields: Fields | None = None) -> csr_matrix:
         """[texts, features]. A text with no known word, and no fields, gives an empty row."""
@@ -53,8 +56,16 @@ class Featurizer:
             ids = np.array([known.get(term, -1) for term in part.names.to_pylist()], np.int32)
             return renumber(part.matrix, ids, len(self.vocabulary))
 
-        known, counts = self._ids, count_terms(texts, self.ngrams, self.word_rule)
+        known, counts = self._ids, self.count(texts)
         return self._weigh(*map(place, [counts, *self._encoded(fields or {})]))
+
+    def count(self, texts: Sequence[str]) -> Named:
+        return count_terms(texts, self.ngrams, self.word_rule, self.subwords)
+
+    @functools.cached_property
+    def is_subword(self) -> np.ndarray:
+        """[features] bool."""
+        return np.fromiter((term[:1] == SUBWORD for term in self.vocabulary), bool, len(self.vocabulary))
 
     def from_counts(self, counts: Named, fields: Fields) -> csr_matrix:
         """The features of a whole file."""
@@ -63,7 +74,7 @@ class Featurizer:
         return self._weigh(*(renumber(m, positions_in(terms, self.vocabulary), width) for m, terms in parts))
 
     def _one_text(self, text: str) -> csr_matrix:
-        counts = Counter(map(self._ids.get, ascii_terms(text, self.ngrams, self.word_rule)))
+        counts = Counter(map(self._ids.get, ascii_terms(text, self.ngrams, self.word_rule, self.subwords)))
         ids = sorted(i for i in counts if i is not None)
         row = copy.copy(self._empty_row)  # SciPy's constructor would take longer than all the rest
         row.data = np.array([counts[i] for i in ids], np.float32)
@@ -89,6 +100,12 @@ class Featurizer:
 
     def _to_tfidf(self, counts: csr_matrix) -> None:
         counts.data[:] = (np.log(counts.data) + 1) * self.idf[counts.indices]
+        if self.subwords:
+            rows = np.arange(counts.shape[0]).repeat(counts.indptr[1:] - counts.indptr[:-1])
+            is_subword = self.is_subword[counts.indices]
+            groups = 2 * rows + is_subword
+            lengths = np.sqrt(np.bincount(groups, np.square(counts.data)))
+            counts.data *= np.where(is_subword, SUBWORD_WEIGHT, 1) / lengths[groups]
         _to_unit_length(counts)
 
     @functools.cached_property
@@ -119,7 +136,9 @@ def fit_featurizer(
             logger.warning(f"No row has a value in the column {column!r}.")
         elif column not in encoders:
             encoders[column] = ENCODERS[options.fields[column]].fit(column, values)
-    fitted = Featurizer([], old.idf, options.ngrams, options.word_rule, tuple(encoders.values()))
+    fitted = Featurizer(
+        [], old.idf, options.ngrams, options.word_rule, tuple(encoders.values()), options.subwords
+    )
     parts = [counts, *fitted._encoded(fields)]
     terms = pa.concat_arrays([part.names for part in parts])
     rows_with = np.concatenate([np.bincount(m.indices, minlength=m.shape[1]) for m, _ in parts])
@@ -134,3 +153,10 @@ def fit_featurizer(
         new = np.sort(new[np.argsort(idf[new], kind="stable")[:room]])
     vocabulary = [*old.vocabulary, *terms.take(new).to_pylist()]
     return dataclasses.replace(fitted, vocabulary=vocabulary, idf=np.concatenate([old.idf, idf[new]]))
+
+
+def with_terms(featurizer: Featurizer, terms: pa.Array) -> Featurizer:
+    """Adds the `terms` that it lacks. No row has them, so they weigh as much as the rarest that one has."""
+    new = terms.filter(positions_in(terms, featurizer.vocabulary) < 0).to_pylist()
+    idf = np.pad(featurizer.idf, (0, len(new)), "maximum")
+    return dataclasses.replace(featurizer, vocabulary=[*featurizer.vocabulary, *new], idf=idf)

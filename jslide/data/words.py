@@ -5,14 +5,17 @@ Saved vocabularies depend on these rules, so a change to them is a new `word_rul
     1  A word is a run of letters and digits, in any case.
     2  Also: the signs of C++, A+ and C# belong to their word, the four Turkish I's are one letter, and the
        marks that Arabic and Hebrew may leave out are ignored.
+
+Subwords are the runs of four characters in each word and its two ends: "~<tea" and "~tea>". Only the words
+that start within a text's first 100 characters have them, which bounds their cost.
 """
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +24,8 @@ from scipy.sparse import csr_matrix
 
 from jslide.io.matrices import make_csr, offsets_of
 
+SUBWORD = "~"  # starts a subword's term, as it does no word's
+_SUBWORD_SIZE, _SUBWORD_REACH = 4, 100
 # Scripts that are written without spaces, and pictographs: each character is a word.
 _STANDS_ALONE = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{So}])"
 _BETWEEN_WORDS = r"[^\x00-\x7f\p{L}\p{N}\p{M}\p{So}]"
@@ -63,8 +68,8 @@ _RULES = {
 }
 
 
-def count_terms(texts: Sequence[str], ngrams: int, word_rule: int) -> Named:
-    """Counts [texts, terms] of the words and runs of up to `ngrams` words."""
+def count_terms(texts: Sequence[str], ngrams: int, word_rule: int, subwords: bool = False) -> Named:
+    """Counts [texts, terms] of the words, the runs of up to `ngrams` words, and any subwords."""
     words, rows = _split(texts, _RULES[word_rule])
     terms, term_rows = [words], [rows]
     space = pa.scalar(" ", pa.large_string())
@@ -74,6 +79,9 @@ def count_terms(texts: Sequence[str], ngrams: int, word_rule: int) -> Named:
         within_text = rows[:runs] == rows[length - 1 :]
         terms.append(joined.filter(within_text))
         term_rows.append(rows[:runs][within_text])
+    for pieces, owners in _subwords(words, rows) if subwords else ():
+        terms.append(pieces)
+        term_rows.append(owners)
     encoded = pa.concat_arrays(terms).dictionary_encode()
     rows = np.concatenate(term_rows)
     ids = encoded.indices.to_numpy()[np.argsort(rows, kind="stable")]
@@ -82,19 +90,46 @@ def count_terms(texts: Sequence[str], ngrams: int, word_rule: int) -> Named:
     return Named(counts, encoded.dictionary)
 
 
-def ascii_terms(text: str, ngrams: int, word_rule: int) -> list[str]:
+def ascii_terms(text: str, ngrams: int, word_rule: int, subwords: bool = False) -> list[str]:
     """The terms that `count_terms` finds in one ASCII text, for which Arrow's calls outweigh the work."""
     rule = _RULES[word_rule]
     words = (
         (_space_signs(text) if rule.keeps_signs else text).encode().translate(rule.bytes_to).decode().split()
     )
-    return [" ".join(words[i : i + n]) for n in range(1, ngrams + 1) for i in range(len(words) - n + 1)]
+    terms = [" ".join(words[i : i + n]) for n in range(1, ngrams + 1) for i in range(len(words) - n + 1)]
+    start = 0
+    for word in words if subwords else ():
+        if start >= _SUBWORD_REACH:
+            break
+        marked, start = f"<{word[:_SUBWORD_REACH]}>", start + len(word) + 1
+        terms += [SUBWORD + marked[i : i + _SUBWORD_SIZE] for i in range(len(marked) - _SUBWORD_SIZE + 1)]
+    return terms
 
 
 def positions_in(terms: pa.Array, known: Sequence[str]) -> np.ndarray:
     """Where each of `terms` stands in `known`, or -1."""
     found = pc.index_in(terms, value_set=pa.array(known, terms.type))
     return found.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
+
+
+def _subwords(words: pa.Array, rows: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """For each place in a word, the subwords that start there, and the text that each is from."""
+
+    def joined(*parts: Any) -> pa.Array:
+        return pc.binary_join_element_wise(
+            *(pa.scalar(p, words.type) if isinstance(p, str) else p for p in (*parts, ""))
+        )
+
+    sizes = pc.utf8_length(words).to_numpy()
+    starts = offsets_of(sizes + 1)[:-1]
+    is_first = np.diff(rows, prepend=-1) != 0
+    near = starts - np.maximum.accumulate(np.where(is_first, starts, 0)) < _SUBWORD_REACH
+    marked = joined("<", pc.utf8_slice_codeunits(words.filter(near), 0, _SUBWORD_REACH), ">")
+    rows, sizes = rows[near], np.minimum(sizes[near], _SUBWORD_REACH) + 2
+    for start in range(int(sizes.max(initial=0)) - _SUBWORD_SIZE + 1):
+        fits = sizes >= start + _SUBWORD_SIZE
+        marked, rows, sizes = marked.filter(fits), rows[fits], sizes[fits]
+        yield joined(SUBWORD, pc.utf8_slice_codeunits(marked, start, start + _SUBWORD_SIZE)), rows
 
 
 def _split(texts: Sequence[str], rule: _Rule) -> tuple[pa.Array, np.ndarray]:

@@ -10,18 +10,25 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.dataset import Dataset
+from jslide.data.dataset import Dataset, take_rows
 from jslide.errors import ConfigError, DataError
+from jslide.inference.label_tallies import LabelTallies
 from jslide.inference.model import Model
 from jslide.inference.requests import as_exclusions, check_k
 from jslide.io.arrays import as_label_matrix
 
 PROPENSITY_A, PROPENSITY_B = 0.55, 1.5
 _DECIMALS = 4
+_LEAST_FETCH = 15  # labels a row, of which few rows have more above a threshold
 _BLOCK_PLACES = 1 << 22  # rows times k: the predictions held at once
 
 
-def evaluate(
+def evaluate(model: Model, dataset: Dataset, ks: Sequence[int] = (1, 3, 5), **options: Any) -> dict[str, Any]:
+    """What `Scorer` and `LabelTallies` give for the model's predictions. The options are those of `measure`."""
+    return measure(model, dataset, ks, **options)[0]
+
+
+def measure(
     model: Model,
     dataset: Dataset,
     ks: Sequence[int] = (1, 3, 5),
@@ -30,26 +37,42 @@ def evaluate(
     propensity_a: float | None = None,
     propensity_b: float | None = None,
     search: str = "exact",
-) -> dict[str, Any]:
-    """What `Scorer` gives for the model's predictions. A and B default to those of the training run.
+    threshold: float | None = None,
+) -> tuple[dict[str, Any], LabelTallies]:
+    """A and B default to those of the training run, and the threshold to the model's own.
 
     `exclude` keeps labels from being predicted, as in `Model.predict`. It does not change the true labels.
     """
     a = model.settings.get("propensity_a", PROPENSITY_A) if propensity_a is None else propensity_a
     b = model.settings.get("propensity_b", PROPENSITY_B) if propensity_b is None else propensity_b
-    scorer = Scorer(ks, model.label_counts, model.training_rows, a, b)
-    rows, k = dataset.labels.shape[0], min(max(scorer.ks), model.schema.labels)
+    scorer, threshold = (
+        Scorer(ks, model.label_counts, model.training_rows, a, b),
+        threshold or model.threshold_for(),
+    )
+    tallies = LabelTallies(model.label_counts, dataset.labels.shape[1], threshold)
+    rows, k = dataset.labels.shape[0], min(max(*scorer.ks, _LEAST_FETCH), model.schema.labels)
     if dataset.features.shape[0] != rows:
         raise DataError(f"there are {dataset.features.shape[0]:,} rows of features, but {rows:,} of labels.")
     exclude = as_exclusions(exclude, rows, model.schema)
-    step = max(_BLOCK_PLACES // k, 1)
-    for start in range(0, rows, step):
-        features, labels, excluded = (
-            matrix if matrix is None or rows <= step else matrix[start : start + step]
-            for matrix in (dataset.features, dataset.labels, exclude)
+
+    def add(some: np.ndarray, k: int) -> None:
+        part, banned = take_rows(dataset, some), None if exclude is None else exclude[some]
+        ids, chances = model.predict(
+            part.features, k, exclude=banned, search=search, probabilities=True, row_ids=part.row_ids
         )
-        scorer.add(model.predict(features, k, exclude=excluded, search=search)[0], labels)
-    return {name: round(value, _DECIMALS) for name, value in scorer.result().items()}
+        is_whole = (chances[:, -1] < threshold) | (k >= model.schema.labels)
+        scorer.add(ids[is_whole], part.labels[is_whole])
+        tallies.add(part.labels[is_whole], ids[is_whole], chances[is_whole])
+        add_all(some[~is_whole], 8 * k)  # more of their labels pass
+
+    def add_all(some: np.ndarray, k: int) -> None:
+        for start in range(0, len(some), step := max(_BLOCK_PLACES // k, 1)):
+            add(some[start : start + step], k)
+
+    add_all(np.arange(rows), k)
+    return {
+        name: round(value, _DECIMALS) for name, value in scorer.result().items()
+    } | tallies.result(), tallies
 
 
 def ranking_metrics(

@@ -15,13 +15,16 @@ from scipy import sparse
 
 from jslide.config.keys import check_value
 from jslide.data.batches import network_inputs
+from jslide.data.memory import holds_text, to_features
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError, ModelError
-from jslide.inference import ranking
-from jslide.inference.neighbours import Voters, with_neighbours
-from jslide.inference.requests import as_exclusions, as_label_ids, check_k, check_search
+from jslide.inference.decisions import USUAL_THRESHOLD, Curve, as_thresholds, passing
+from jslide.inference.neighbours import with_neighbours
+from jslide.inference.ranker import KINDS, Ranker
+from jslide.inference.ranking import VoteRanking, padded_size
+from jslide.inference.requests import Rows, as_exclusions, as_label_ids, check_k, check_search
 from jslide.io.arrays import as_features
-from jslide.io.matrices import rows_between, with_width
+from jslide.io.matrices import keep_values, make_csr, rows_between, with_width
 from jslide.saved import folder as model_folder
 from jslide.saved import format_1
 from jslide.saved.parts import Saved
@@ -29,6 +32,7 @@ from jslide.saved.parts import Saved
 logger = logging.getLogger("jslide")
 
 _BLOCK_ROWS, _BLOCK_VALUES = 16_384, 1 << 22  # the rows, and the results, that are worked on at once
+_FIRST_FETCH = 15  # labels a row. Rows that have more above a threshold are asked again
 
 
 class Model:
@@ -66,7 +70,7 @@ class Model:
     def __setstate__(self, saved: Saved) -> None:
         self._saved, self.schema, self.settings = saved, saved.schema, saved.settings
         self.label_counts, self.training_rows = saved.label_counts, saved.training_rows
-        self._head, self._voters = saved.needed("head"), Voters.of(saved)
+        self._head, self._ranking = saved.needed("head"), Ranker.of(saved) or VoteRanking(saved)
         sizes = saved.parts[0].config["features"], self._head.config["labels"]
         if (self.schema.features, self.schema.labels) != sizes or self.label_counts.shape != sizes[1:]:
             raise ValueError(f"{self.schema} and {self.label_counts.shape} counts do not fit the weights")
@@ -106,79 +110,157 @@ class Model:
         """The other arrays, such as the training rows that vote."""
         return part.arrays if (part := self._saved.part("vote") or self._saved.part("extras")) else {}
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether it has a ranker, so that of the labels given a probability of 0.8, about 80% are right."""
+        return self._ranking.curve is not None
+
+    @property
+    def precision_curve(self) -> Curve | None:
+        """If it is calibrated: `thresholds`, with the `precisions` and `recalls` of each on held-out rows."""
+        return self._ranking.curve
+
     def predict(
-        self, X: Any, k: int = 5, *, exclude: Any = None, search: str = "exact"
+        self,
+        X: Any,
+        k: int = 5,
+        *,
+        exclude: Any = None,
+        search: str = "exact",
+        probabilities: bool = False,
+        row_ids: Sequence[str] | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's best labels, best first.
 
-        A score is the label's logit: `scale` times the cosine of the row's hidden vector and the label's
-        (their dot product, for a dot head), plus any bias. To that is added a bonus if the row's nearest
-        training rows have the label. It is no probability: see `probabilities`.
+        A calibrated model's score is the log-odds that the label is right. Any other's is the label's logit,
+        plus a bonus if the row's nearest training rows have the label.
 
         Args:
-            X: A sparse or dense matrix, or a list of strings for a model trained on text. Columns that the
-                model lacks are ignored, and missing ones are zero.
+            X: A sparse or dense matrix; or for a model trained on text, strings or a table such as a
+                DataFrame. Columns of a matrix that the model lacks are ignored, and missing ones are zero.
             k: Labels a row.
             exclude: Labels that a row must not get: a sparse [rows, labels] matrix, or a list of ids or
                 names for each row.
-            search: "exact" scores every label. "tables" scores those that have a bonus or that hash tables
-                find; the tables are built at first use.
+            search: "exact" scores every label. "tables" scores those that the neighbours, the labels' text
+                or hash tables find; the tables are built at first use.
+            probabilities: Give those in place of the scores.
+            row_ids: For a model whose rows are labels too: each row's id, so that it never gets itself. By
+                default they come from a table's id column.
 
         Returns:
             int32 ids and float32 scores, both [rows, min(k, labels)]. Where too few labels are left, a row
-            ends in ids of -1, with scores of -inf. A string with no known word has only those.
+            ends in ids of -1, with scores of -inf or probabilities of 0. A string with no known word has only
+            those.
         """
-        k, features = min(check_k(k), self.schema.labels), self._features(X)
+        k, (features, own) = check_k(k), self._read(X, row_ids)
         check_search(search)
-        count, exclude = features.shape[0], as_exclusions(exclude, features.shape[0], self.schema)
-        ids, scores = np.full((count, k), -1, np.int32), np.full((count, k), -np.inf, np.float32)
-        # A row fetches enough labels to have k left after its exclusions.
-        needed = k + (np.zeros(count, int) if exclude is None else np.diff(exclude.indptr))
-        fetches = np.minimum(ranking.padded_size(needed), self.schema.labels)
-        for fetch in np.unique(fetches).tolist():
-            for rows, part in _blocks(features, fetch, np.flatnonzero(fetches == fetch)):
-                votes, banned = self._votes(part), None if exclude is None else exclude[rows]
-                found = self._backend.score(self._inputs(part), fetch, votes.ids, search=search)
-                _check_finite(found.finite & (found.logits < np.inf).all(axis=1), rows)
-                best = ranking.best(found, votes, banned, k)
-                ids[rows, : best[0].shape[1]], scores[rows, : best[0].shape[1]] = best
-        ids[blank := self._blank(features)], scores[blank] = -1, -np.inf
-        return ids, scores
+        return self._best(features, own, self._banned(exclude, own), k, search, probabilities)
 
-    def probabilities(self, X: Any, ids: Any = None) -> np.ndarray:
-        """A number from 0 to 1 for each label. It keeps the order of the scores, and is not calibrated.
+    def select(
+        self,
+        X: Any,
+        threshold: Any = None,
+        *,
+        precision: float | None = None,
+        k: int | None = None,
+        exclude: Any = None,
+        search: str = "exact",
+        row_ids: Sequence[str] | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The labels whose probability reaches a threshold, best first.
 
-        It is 1 - (1 - p) ** m, where p is the softmax of the scores of all labels and m is the mean number of
-        labels in a training row: the chance that m draws include the label. With one label a row it is p.
+        Args:
+            X: As for `predict`.
+            threshold: A number; or one for each label; or a mapping from some labels' names or ids, with the
+                default for the others. The default is `threshold_for(precision)`.
+            precision: The share of the selected labels that should be right.
+            k: The most labels a row. By default, all that pass.
+            exclude: As for `predict`.
+            search: Likewise.
+            row_ids: Likewise.
+
+        Returns:
+            Ids and probabilities, both [rows, as many as any row has]. Rows end in ids of -1, at 0.
+
+        Example:
+            >>> ids, chances = model.select(texts, precision=0.9)
+        """
+        if not (threshold is None or precision is None or isinstance(threshold, Mapping)):
+            raise ConfigError("give a threshold or a precision, and not both.")
+        usual, most = self.threshold_for(precision), self.schema.labels if k is None else check_k(k)
+        thresholds = as_thresholds(usual if threshold is None else threshold, self.schema, usual)
+        features, own = self._read(X, row_ids)
+        check_search(search)
+        banned, rows, fetch, found = self._banned(exclude, own), np.arange(len(own)), _FIRST_FETCH, []
+        while len(rows):
+            given = features[rows], own[rows], None if banned is None else banned[rows]
+            ids, chances = self._best(*given, fetch, search, probabilities=True)
+            found.append((rows, *(kept := passing(ids, chances, thresholds))))
+            may_have_more = (chances[:, -1] >= thresholds.min()) & ((kept[0] >= 0).sum(axis=1) < most)
+            rows, fetch = rows[may_have_more & (fetch < self.schema.labels)], 8 * fetch
+        width = min(max((int((part[1] >= 0).sum(axis=1).max()) for part in found), default=0), most)
+        ids, chances = np.full((len(own), width), -1, np.int32), np.zeros((len(own), width), np.float32)
+        for rows, some_ids, some_chances in found:
+            ids[rows, : some_ids.shape[1]], chances[rows, : some_ids.shape[1]] = (
+                some_ids[:, :width],
+                some_chances[:, :width],
+            )
+        return ids, chances
+
+    def threshold_for(self, precision: float | None = None) -> float:
+        """The lowest threshold whose selected labels had this precision on held-out rows.
+
+        Args:
+            precision: From 0 to 1. With None, the threshold of the best micro F1; 0.5 if uncalibrated.
+
+        Raises:
+            ConfigError: If none had, or the model is not calibrated.
+        """
+        if curve := self._ranking.curve:
+            return curve.balanced_threshold if precision is None else curve.threshold_for(precision)
+        if precision is not None:
+            raise ConfigError(
+                "the model is not calibrated, so no threshold is known to give a precision. Give a threshold, "
+                "or train it with a ranker, which takes 500 labelled rows."
+            )
+        return USUAL_THRESHOLD
+
+    def probabilities(self, X: Any, ids: Any = None, *, row_ids: Sequence[str] | None = None) -> np.ndarray:
+        """The chance that each label is right. It keeps the order of the scores.
+
+        Unless `is_calibrated`, it is only 1 - (1 - p) ** m, where p is the softmax of the scores of all
+        labels and m is the mean number of labels in a training row.
 
         Args:
             X: As for `predict`. A string with no known word gets only zeros.
             ids: [rows, n], as `predict` gives them; -1 gets 0. Or None for all labels.
+            row_ids: As for `predict`.
         """
-        features, labels = self._features(X), self.schema.labels
-        ids = None if ids is None else as_label_ids(ids, features.shape[0], labels)
-        result = np.empty((features.shape[0], labels if ids is None else ids.shape[1]), np.float32)
-        draws = max(float(self.label_counts.sum()) / max(self.training_rows, 1), 1.0)
-        for rows, part in _blocks(features, result.shape[1]):
-            own = None if ids is None else ids[rows]
-            logs = ranking.log_softmax(self._backend, self._inputs(part), self._votes(part), own)
-            _check_finite(~np.isnan(logs).any(axis=1), rows)
-            with np.errstate(divide="ignore"):
-                result[rows] = 0 - np.expm1(draws * np.log1p(-np.exp(logs)))
+        (features, own), labels = self._read(X, row_ids), self.schema.labels
+        ids = None if ids is None else as_label_ids(ids, len(own), labels)
+        result = np.empty((len(own), labels if ids is None else ids.shape[1]), np.float32)
+        for rows in self._blocks(features, own, None, result.shape[1]):
+            wanted = None if ids is None else ids[rows.numbers]
+            chances = self._ranking.probabilities(rows, self._backend, wanted)
+            result[rows.numbers] = chances * (
+                (np.arange(labels) if ids is None else wanted) != rows.own[:, None]
+            )
         result[self._blank(features)] = 0
         return result
 
     def encode(self, X: Any) -> np.ndarray:
-        """[rows, width] float32, whose products with `label_vectors` are the logits, with no bonus.
+        """[rows, width] float32, whose products with `label_vectors` are the network's logits.
 
         Args:
             X: As for `predict`.
         """
-        features, head = self._features(X), self._head.config
+        (features, own), head = self._read(X, None), self._head.config
         result = np.ones((features.shape[0], head["width"] + head["use_bias"]), np.float32)
-        for rows, part in _blocks(features, head["width"]):
-            hidden = self._backend.encode(self._inputs(part))
-            result[rows, : head["width"]] = hidden if head["scale"] is None else head["scale"] * _unit(hidden)
+        for rows in self._blocks(features, own, None, head["width"]):
+            hidden = self._backend.encode(rows.inputs)
+            result[rows.numbers, : head["width"]] = (
+                hidden if head["scale"] is None else head["scale"] * _unit(hidden)
+            )
         return result
 
     def label_vectors(self, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -223,28 +305,58 @@ class Model:
     def _to_host(self, array: Any) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else self._backend.to_host(array)
 
-    def _inputs(self, features: sparse.csr_matrix) -> sparse.csr_matrix:
-        return network_inputs(features, **self._saved.needed("input_scaling").config)
+    def _best(
+        self, features: Any, own: np.ndarray, banned: Any, k: int, search: str, probabilities: bool
+    ) -> Any:
+        k, nothing = min(k, self.schema.labels), 0 if probabilities else -np.inf
+        ids, scores = np.full((len(own), k), -1, np.int32), np.full((len(own), k), nothing, np.float32)
+        # A row fetches enough labels to have k left after its exclusions.
+        needed = k + (np.zeros(len(own), int) if banned is None else np.diff(banned.indptr))
+        fetches = np.minimum(padded_size(needed), self.schema.labels)
+        for fetch in np.unique(fetches).tolist():
+            for rows in self._blocks(features, own, banned, fetch, np.flatnonzero(fetches == fetch)):
+                best = self._ranking.best(rows, self._backend, k, fetch, search, probabilities)
+                ids[rows.numbers, : best[0].shape[1]], scores[rows.numbers, : best[0].shape[1]] = best
+        ids[blank := self._blank(features)], scores[blank] = -1, nothing
+        return ids, scores
 
-    def _votes(self, features: sparse.csr_matrix) -> ranking.Votes:
-        if self._voters is None:
-            return ranking.Votes.none(features.shape[0])
-        return ranking.Votes.of(self._voters.bonuses(features, self._backend), self._voters.rule.labels)
+    def _blocks(
+        self, features: Any, own: np.ndarray, banned: Any, columns: int, numbers: Any = None
+    ) -> Iterator[Rows]:
+        """The rows of these `numbers`, or all, in blocks whose results of `columns` columns stay small."""
+        numbers = np.arange(len(own)) if numbers is None else numbers
+        features = features if len(numbers) == len(own) else features[numbers]
+        for start in range(
+            0, len(numbers), step := min(max(_BLOCK_VALUES // max(columns, 1), 1), _BLOCK_ROWS)
+        ):
+            part, some = rows_between(features, start, start + step), numbers[start : start + step]
+            inputs = network_inputs(part, **self._saved.needed("input_scaling").config)
+            yield Rows(part, inputs, own[some], None if banned is None else banned[some], some)
+
+    def _banned(self, exclude: Any, own: np.ndarray) -> sparse.csr_matrix | None:
+        banned, labels = as_exclusions(exclude, len(own), self.schema), self.schema.labels
+        if not (own >= 0).any():
+            return banned
+        themselves = keep_values(make_csr(None, own, np.arange(len(own) + 1), labels), own >= 0, labels)
+        return themselves if banned is None else banned + themselves
 
     def _blank(self, features: sparse.csr_matrix) -> np.ndarray:
         """Marks the rows that are text with no known word, be it given as strings or counts."""
         return (np.diff(features.indptr) == 0) & (self.schema.featurizer is not None)
 
-    def _features(self, X: Any) -> sparse.csr_matrix:
-        width, featurizer = self.schema.features, self.schema.featurizer
-        if isinstance(X, Iterator):
-            X = list(X)
-        if _is_text(X):
-            if featurizer is None:
-                raise DataError(
-                    "the model was trained on numbered features, so it takes a matrix and not text."
-                )
-            return featurizer.transform(X if isinstance(X, str) else list(X))
+    def _read(self, X: Any, row_ids: Sequence[str] | None) -> tuple[sparse.csr_matrix, np.ndarray]:
+        """The features, and the label that each row is, or -1."""
+        X = list(X) if isinstance(X, Iterator) else X
+        features, found = (
+            to_features(X, self.schema) if holds_text(X, self.schema.options) else (self._matrix(X), None)
+        )
+        if row_ids is not None and len(row_ids) != features.shape[0]:
+            raise DataError(f"there are {features.shape[0]:,} rows, but {len(row_ids):,} row_ids.")
+        own = self.schema.own_labels(found if row_ids is None else row_ids)
+        return features, np.full(features.shape[0], -1, np.int32) if own is None else own
+
+    def _matrix(self, X: Any) -> sparse.csr_matrix:
+        width = self.schema.features
         given = as_features(np.zeros((0, width)) if isinstance(X, list | tuple) and not X else X)
         features = with_width(given, width)
         if features.nnz < given.nnz and not self._warned_of_width:
@@ -253,7 +365,9 @@ class Model:
         return features
 
 
-def load(folder: str | os.PathLike[str], devices: int = 1, neighbours: int | None = None) -> Model:
+def load(
+    folder: str | os.PathLike[str], devices: int = 1, neighbours: int | None = None, ranker: bool = True
+) -> Model:
     """Opens a saved model.
 
     The files are checked and then mapped into memory, so on a CPU processes share one copy of the weights.
@@ -261,19 +375,22 @@ def load(folder: str | os.PathLike[str], devices: int = 1, neighbours: int | Non
     Args:
         folder: What training or `Model.save` wrote.
         devices: How many to spread its tables over.
-        neighbours: Another number of training rows to vote on a row's labels; 0 leaves the network alone.
+        neighbours: Another number of training rows to vote on a row's labels, or 0 for none.
+        ranker: False scores by the logits and the vote, and so with `neighbours=0` by the network alone.
 
     Raises:
         ModelError: If the folder is missing, damaged, or from a newer release.
     """
-    return from_saved(model_folder.read_model(folder), devices, neighbours)
+    return from_saved(model_folder.read_model(folder), devices, neighbours, ranker)
 
 
-def from_saved(saved: Saved, devices: int = 1, neighbours: int | None = None) -> Model:
+def from_saved(saved: Saved, devices: int = 1, neighbours: int | None = None, ranker: bool = True) -> Model:
     if isinstance(devices, bool) or not isinstance(devices, numbers.Integral) or devices < 1:
         raise ConfigError(f"devices must be a whole number of at least 1; got {devices!r}.")
     if (neighbours := check_value("neighbours", neighbours)) is not None:
         saved = with_neighbours(saved, neighbours)
+    if not check_value("ranker", ranker):
+        saved = saved._replace(parts=[part for part in saved.parts if part.kind not in KINDS.values()])
     model = Model.__new__(Model)
     try:
         model.__setstate__(saved)
@@ -285,31 +402,5 @@ def from_saved(saved: Saved, devices: int = 1, neighbours: int | None = None) ->
     return model
 
 
-def _blocks(
-    features: sparse.csr_matrix, columns: int, rows: np.ndarray | None = None
-) -> Iterator[tuple[np.ndarray, Any]]:
-    """The `rows`, or all, and their features, in blocks whose results of `columns` columns stay small."""
-    rows = np.arange(features.shape[0]) if rows is None else rows
-    features = features if len(rows) == features.shape[0] else features[rows]
-    for start in range(0, len(rows), step := min(max(_BLOCK_VALUES // max(columns, 1), 1), _BLOCK_ROWS)):
-        yield rows[start : start + step], rows_between(features, start, start + step)
-
-
-def _is_text(X: Any) -> bool:
-    if isinstance(X, str):
-        return True
-    if not (isinstance(X, list | tuple) or (getattr(X, "ndim", None) == 1 and not sparse.issparse(X))):
-        return False
-    return any(isinstance(item, str) for item in X)
-
-
 def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-12)
-
-
-def _check_finite(finite: np.ndarray, rows: np.ndarray) -> None:
-    if not finite.all():
-        raise DataError(
-            f"the scores of row {rows[int(finite.argmin())]} (from 0) are not finite. Scale its values down; "
-            "or, if training diverged, lower learning_rate."
-        )

@@ -1,4 +1,4 @@
-"""The vote of a row's nearest training rows, which adds to the network's logits.
+"""A model's training rows, and the vote of the nearest that adds to the logits where there is no ranker.
 
 A hidden vector blurs rare features, and the training rows keep them. The rows, their index and the rule's
 constants are a part of the model, so that every release scores a saved model alike.
@@ -7,7 +7,8 @@ constants are a part of the model, so that every release scores a saved model al
 from __future__ import annotations
 
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.sparse import csr_matrix, vstack
@@ -15,10 +16,12 @@ from scipy.sparse import csr_matrix, vstack
 from jslide.data.dataset import Dataset, is_small
 from jslide.errors import ConfigError
 from jslide.inference.cues import build_cues, strongest_cues
-from jslide.inference.row_index import RowIndex, build_index, largest, nearest_rows
-from jslide.io.matrices import make_csr, rows_between
+from jslide.inference.row_index import RowIndex, build_index, checked_rows, largest, nearest_rows
+from jslide.io.matrices import rows_between
 from jslide.io.parallel import MAX_THREADS, ordered_map
 from jslide.saved.parts import Part, Saved
+
+Result = TypeVar("Result")
 
 _RULE = "vote_rule"
 _KEPT = ("kept_values", "kept_features", "kept_feature_offsets", "kept_labels", "kept_label_offsets")
@@ -92,11 +95,10 @@ def kept_rows(saved: Saved) -> Dataset | None:
         return None
     arrays, schema = part.arrays, saved.schema
     values, features, feature_offsets, labels, label_offsets = (np.asarray(arrays[name]) for name in _KEPT)
-    _check_rows("features", features, feature_offsets, len(values), schema.features)
-    _check_rows("labels", labels, label_offsets, len(labels), schema.labels)
+    rows = len(feature_offsets) - 1
     return Dataset(
-        make_csr(values, features, feature_offsets, schema.features),
-        make_csr(None, labels, label_offsets, schema.labels),
+        checked_rows("features", values, features, feature_offsets, (rows, schema.features)),
+        checked_rows("labels", None, labels, label_offsets, (rows, schema.labels)),
     )
 
 
@@ -120,14 +122,8 @@ class Voters:
     """A model's training rows. Threads may share them."""
 
     def __init__(self, rule: Rule, rows: Dataset, index: RowIndex, cues: csr_matrix) -> None:
-        self.rule, self._rows, self._index, self._cues = rule, rows, index, cues
-        count, features = rows.features.shape
-        _check_rows("postings", index.places, index.offsets, len(index.shares), len(index.order))
-        _check_rows("order", index.order, np.array([0, len(index.order)]), len(index.order), count)
-        _check_rows("cues", cues.indices, cues.indptr, len(cues.data), rows.labels.shape[1])
-        lists = {len(index.offsets) - 1, cues.shape[0], 2 * len(index.weights)}
-        if lists != {2 * features} or {len(index.lengths), rows.labels.shape[0]} != {count}:
-            raise ValueError("the kept rows and their index have sizes that do not fit each other")
+        self.rule, self.rows, self.cues, self._index = rule, rows, cues, index.checked(rows.features.shape)
+        count = rows.features.shape[0]
         self._lock, self._served = threading.Lock(), 0
         self._device: Any = None
         compared = 2 * rule.neighbours
@@ -144,28 +140,43 @@ class Voters:
         assert rows
         index = RowIndex(*(np.asarray(arrays[name]) for name in _INDEX))
         values, ids, offsets = (np.asarray(arrays[name]) for name in _CUES)
-        return cls(rule, rows, index, make_csr(values, ids, offsets, saved.schema.labels))
+        return cls(
+            rule,
+            rows,
+            index,
+            checked_rows("cues", values, ids, offsets, (2 * saved.schema.features, saved.schema.labels)),
+        )
 
     def bonuses(self, features: csr_matrix, backend: Any) -> csr_matrix:
-        """[rows, labels]. The search moves to the back end's device once it has been asked for many rows."""
+        """[rows, labels], by the rule."""
+        blocks = self.map_nearest(self._tally, features, backend)
+        return blocks[0] if len(blocks) == 1 else vstack(blocks)
+
+    def map_nearest(
+        self, function: Callable[[csr_matrix, csr_matrix], Result], features: csr_matrix, backend: Any
+    ) -> list[Result]:
+        """`function(queries, their nearest rows)` for each block of `features`.
+
+        The search moves to the back end's device once it has been asked for many rows.
+        """
         rows = features.shape[0]
         with self._lock:
             before, self._served = self._served, self._served + rows * (rows >= _BLOCK_ROWS)
             if before < _HOST_ROWS <= self._served:
-                self._device = backend.row_search(self._index, self._rows.features, *self._sizes)
+                self._device = backend.row_search(self._index, self.rows.features, *self._sizes)
         device = self._device if rows >= _BLOCK_ROWS else None
         block, threads = (device.block, _DEVICE_THREADS) if device else (self._block, MAX_THREADS)
 
-        def count(start: int) -> csr_matrix:
+        def count(start: int) -> Result:
             queries = rows_between(features, start, min(start + block, rows))
             if device:
-                return self._tally(queries, device.nearest_rows(queries))
-            return self._tally(queries, nearest_rows(self._index, self._rows.features, queries, *self._sizes))
+                return function(queries, device.nearest_rows(queries))
+            return function(queries, nearest_rows(self._index, self.rows.features, queries, *self._sizes))
 
-        return count(0) if rows <= block else vstack(list(ordered_map(count, range(0, rows, block), threads)))
+        return [count(0)] if rows <= block else list(ordered_map(count, range(0, rows, block), threads))
 
     def _tally(self, queries: csr_matrix, near: csr_matrix) -> csr_matrix:
-        rule, rows = self.rule, self._rows
+        rule, rows = self.rule, self.rows
         ranks = np.arange(near.nnz) - np.repeat(near.indptr[:-1], np.diff(near.indptr))
         sizes = np.maximum(rows.labels.indptr[near.indices + 1] - rows.labels.indptr[near.indices], 1)
         shares = (sizes * (rows.labels.shape[0] / max(rows.labels.nnz, 1))) ** -rule.sharing
@@ -173,7 +184,7 @@ class Voters:
         near.data = np.exp(-rule.damping * near.data) * (shares / (rule.rank_offset + ranks)).astype(
             np.float32
         )
-        votes, cues = near @ rows.labels, strongest_cues(self._cues, queries)
+        votes, cues = near @ rows.labels, strongest_cues(self.cues, queries)
         votes.data, cues.data = rule.weight * np.log1p(votes.data / rule.floor), rule.cue_weight * cues.data
         return largest(votes + cues, rule.labels, ordered=False)
 
@@ -193,10 +204,3 @@ def _feature_weights(features: csr_matrix) -> np.ndarray:
     x, y = log_idf[ids[values != 0]], np.log(np.abs(values[values != 0]), dtype=np.float64)
     present = np.clip(np.mean((x - x.mean()) * y) / (x.var() + 1e-9), 0, 1) if len(x) else 0
     return np.exp((_IDF_POWER - present / 2) * (log_idf - log_idf.max())).astype(np.float32)
-
-
-def _check_rows(name: str, ids: np.ndarray, offsets: np.ndarray, size: int, width: int) -> None:
-    """SciPy's loops trust their ids, and a checksum shows only that a file is as it was written."""
-    in_order = len(offsets) and offsets[0] == 0 and offsets[-1] == size and (np.diff(offsets) >= 0).all()
-    if not (in_order and ids.shape == (size,) and (not size or 0 <= ids.min() <= ids.max() < width)):
-        raise ValueError(f"the kept rows' {name} do not fit the model")

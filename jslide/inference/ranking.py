@@ -8,6 +8,10 @@ import numpy as np
 from scipy import special
 from scipy.sparse import csr_matrix
 
+from jslide.inference.neighbours import Voters
+from jslide.inference.requests import Rows
+from jslide.saved.parts import Saved
+
 
 class Scores(NamedTuple):
     """What a back end's `score` gives, with a row for each input row; None where it was not asked for."""
@@ -47,17 +51,50 @@ def padded_size(wanted: Any) -> Any:
     return np.where(wanted <= 8, 8, 4 ** np.ceil(np.log2(np.maximum(wanted, 16)) / 2).astype(np.int64))
 
 
-def best(found: Scores, votes: Votes, exclude: csr_matrix | None, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and scores of the best `k` among the labels that were found or voted for."""
-    ids = np.hstack([found.ids, votes.ids])
-    scores = np.hstack(
-        [np.where(votes.at(found.ids) > 0, -np.inf, found.logits), found.wanted_logits + votes.bonuses]
-    )
-    if exclude is not None:
+class VoteRanking:
+    """For a model with no ranker. A score is a logit plus any bonus, and probabilities are not calibrated."""
+
+    curve = None
+
+    def __init__(self, saved: Saved) -> None:
+        self._voters = Voters.of(saved)
+        self._draws = max(float(saved.label_counts.sum()) / max(saved.training_rows, 1), 1.0)
+
+    def best(self, rows: Rows, backend: Any, k: int, fetch: int, search: str, probabilities: bool) -> Any:
+        """The ids and scores of each row's best `k`. `fetch` of the network's best are enough to find them."""
+        votes = self._votes(rows, backend)
+        found = backend.score(rows.inputs, fetch, votes.ids, search=search)
+        rows.check_finite(found.finite & (found.logits < np.inf).all(axis=1))
+        unvoted = np.where(votes.at(found.ids) > 0, -np.inf, found.logits)
+        scores = np.hstack([unvoted, found.wanted_logits + votes.bonuses])
+        ids, scores = top_scores(np.hstack([found.ids, votes.ids]), scores, rows.banned, k)
+        return ids, self._chances(rows, backend, votes, ids) if probabilities else scores
+
+    def probabilities(self, rows: Rows, backend: Any, ids: np.ndarray | None) -> np.ndarray:
+        """Of `ids` [rows, n], with 0 for -1, or of all labels."""
+        return self._chances(rows, backend, self._votes(rows, backend), ids)
+
+    def _chances(self, rows: Rows, backend: Any, votes: Votes, ids: np.ndarray | None) -> np.ndarray:
+        """That a label is among as many draws from the softmax as a training row has labels."""
+        logs = log_softmax(backend, rows.inputs, votes, ids)
+        rows.check_finite(~np.isnan(logs).any(axis=1))
+        with np.errstate(divide="ignore"):
+            return 0 - np.expm1(self._draws * np.log1p(-np.exp(logs)))
+
+    def _votes(self, rows: Rows, backend: Any) -> Votes:
+        if self._voters is None:
+            return Votes.none(rows.features.shape[0])
+        return Votes.of(self._voters.bonuses(rows.features, backend), self._voters.rule.labels)
+
+
+def top_scores(
+    ids: np.ndarray, scores: np.ndarray, banned: csr_matrix | None, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's best `k` that are not `banned`, best first. A score of -inf gets the id -1."""
+    if banned is not None:
         rows = np.arange(len(ids)) << 32
-        scores[
-            np.isin(rows[:, None] + ids, np.repeat(rows, np.diff(exclude.indptr)) + exclude.indices)
-        ] = -np.inf
+        pairs = np.repeat(rows, np.diff(banned.indptr)) + banned.indices
+        scores = np.where(np.isin(rows[:, None] + ids, pairs), -np.inf, scores)
     order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
     ids, scores = (np.take_along_axis(array, order, axis=1) for array in (ids, scores))
     return np.where(scores == -np.inf, -1, ids), scores

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +14,23 @@ from jslide.io.matrices import as_indicator, keep_values, make_csr, offsets_of, 
 
 SEARCHES = ("exact", "tables")
 _EXCLUDE = "Give a sparse [rows, labels] matrix, or a list of label ids or names for each row."
+
+
+class Rows(NamedTuple):
+    """Some of the rows that a model is asked about."""
+
+    features: sparse.csr_matrix
+    inputs: sparse.csr_matrix  # the same, as the encoder takes them
+    own: np.ndarray  # [rows] int32: the label that each row is, or -1
+    banned: sparse.csr_matrix | None  # [rows, labels]
+    numbers: np.ndarray  # among all the rows, for messages
+
+    def check_finite(self, finite: np.ndarray) -> None:
+        if not finite.all():
+            raise DataError(
+                f"the scores of row {self.numbers[int(finite.argmin())]} (from 0) are not finite. Scale its "
+                "values down; or, if training diverged, lower learning_rate."
+            )
 
 
 def check_k(k: Any) -> int:

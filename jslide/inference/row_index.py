@@ -9,7 +9,7 @@ A query's answer does not depend on which others it is asked with.
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -33,6 +33,30 @@ class RowIndex(NamedTuple):
     offsets: np.ndarray  # [2 * features + 1] int32: where each list starts
     places: np.ndarray  # [postings] int32
     shares: np.ndarray  # [postings] float32: the weighted value's size over its row's length
+
+    def checked(self, shape: tuple[int, int]) -> RowIndex:
+        """Raises unless it fits rows of this shape."""
+        checked_rows("postings", self.shares, self.places, self.offsets, (2 * shape[1], len(self.order)))
+        checked_rows("order", None, self.order, np.array([0, len(self.order)]), (1, shape[0]))
+        if (len(self.lengths), len(self.weights)) != shape:
+            raise ValueError("the kept rows and their index have sizes that do not fit each other")
+        return self
+
+
+def checked_rows(
+    name: str, values: Any, ids: np.ndarray, offsets: np.ndarray, shape: tuple[int, int]
+) -> csr_matrix:
+    """SciPy's loops trust their ids, and a checksum shows only that a file is as it was written."""
+    size = len(ids if values is None else values)
+    in_order = (
+        len(offsets) == shape[0] + 1
+        and offsets[0] == 0
+        and offsets[-1] == size
+        and (np.diff(offsets) >= 0).all()
+    )
+    if not (in_order and ids.shape == (size,) and (not size or 0 <= ids.min() <= ids.max() < shape[1])):
+        raise ValueError(f"the kept rows' {name} do not fit the model")
+    return make_csr(values, ids, offsets, shape[1])
 
 
 def build_index(rows: csr_matrix, weights: np.ndarray, wanted: np.ndarray, budget: int) -> RowIndex:
@@ -82,7 +106,7 @@ def nearest_rows(
     queries, starts, reads = plan_reads(index, queries, budget)
     leaders = largest(_partial_cosines(index, queries, starts, reads), compared, ordered=False)
     found = index.order[leaders.indices]
-    cosines = _dots(queries, index.weights, rows[found], leaders.indptr, index.lengths[found])
+    cosines = _cosines(index, queries, rows, found, leaders.indptr)
     best = largest(make_csr(cosines, leaders.indices, leaders.indptr, len(index.order)), count)
     return make_csr(best.data, index.order[best.indices], best.indptr, rows.shape[0])
 
@@ -149,20 +173,51 @@ def _share_out(budget: int, queries: csr_matrix, available: np.ndarray) -> np.nd
     return (totals[1:] - before) // _FRACTIONS - (totals[:-1] - before) // _FRACTIONS
 
 
-def _dots(
-    queries: csr_matrix, weights: np.ndarray, rows: csr_matrix, offsets: np.ndarray, lengths: np.ndarray
-) -> np.ndarray:
-    """Each of `rows`, once weighted, times its query, over its length. A query's rows start at its offset."""
+def dots_with(queries: csr_matrix, rows: csr_matrix, offsets: np.ndarray) -> np.ndarray:
+    """Each of `rows` times its query. A query's rows start at its offset."""
     # The queries are made dense over just the features that they use. Column 0 stands for all the others.
     used, own = np.unique(queries.indices, return_inverse=True)
+    if (count := queries.shape[0]) > 1 and count * len(used) > 8 * _BLOCK_VALUES:
+        halves = (0, count // 2), (count // 2, count)
+        parts = (
+            (
+                rows_between(queries, a, b),
+                rows_between(rows, offsets[a], offsets[b]),
+                offsets[a : b + 1] - offsets[a],
+            )
+            for a, b in halves
+        )
+        return np.concatenate([dots_with(*part) for part in parts])
     columns, width = np.zeros(queries.shape[1], np.int32), len(used) + 1
     columns[used] = np.arange(1, width)
-    firsts = np.arange(queries.shape[0], dtype=np.int32) * width
-    dense = np.zeros(len(firsts) * width, np.float32)
-    dense[np.repeat(firsts, np.diff(queries.indptr)) + own + 1] = queries.data * weights[queries.indices]
+    firsts = np.arange(count, dtype=np.int32) * width
+    dense = np.zeros(count * width, np.float32)
+    dense[np.repeat(firsts, np.diff(queries.indptr)) + own + 1] = queries.data
     cells = columns.take(rows.indices)
     cells += np.repeat(firsts, np.diff(rows.indptr[offsets]))
-    return np.minimum(make_csr(_roots(rows.data), cells, rows.indptr, len(dense)) @ dense / lengths, 1)
+    return make_csr(rows.data, cells, rows.indptr, len(dense)) @ dense
+
+
+def _cosines(
+    index: RowIndex, queries: csr_matrix, rows: csr_matrix, found: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
+    """Of each query with its rows among `found`. One long row may be found by all, so few are copied at once."""
+    totals = offsets_of(rows.indptr[found + 1] - rows.indptr[found])[offsets]
+    cuts = np.unique(
+        [0, *np.searchsorted(totals, np.arange(0, totals[-1], 4 * _BLOCK_VALUES)), len(totals) - 1]
+    )
+    weighted = make_csr(
+        queries.data * index.weights[queries.indices], queries.indices, queries.indptr, queries.shape[1]
+    )
+    dots = np.empty(len(found), np.float32)
+    for start, stop in itertools.pairwise(cuts.tolist()):
+        own = slice(offsets[start], offsets[stop])
+        part = rows[found[own]]
+        part.data = _roots(part.data)
+        dots[own] = dots_with(
+            rows_between(weighted, start, stop), part, offsets[start : stop + 1] - own.start
+        )
+    return np.minimum(dots / index.lengths[found], 1)
 
 
 def _weighted(matrix: csr_matrix, weights: np.ndarray) -> csr_matrix:

@@ -11,6 +11,10 @@ from jslide.errors import DataError
 from jslide.io.matrices import as_indicator, check_size, keep_values, make_csr, row_of
 
 
+class _NotNumbersError(DataError, TypeError):
+    """scikit-learn expects a `TypeError` for an object among numbers."""
+
+
 def as_features(X: Any) -> sparse.csr_matrix:
     """Any SciPy sparse format, dense array or nested list as float32 CSR with sorted, distinct int32 ids.
 
@@ -71,9 +75,9 @@ def _dense(X: Any) -> np.ndarray:
         # Mixed data frames give objects, and bfloat16 is no kind that NumPy knows.
         return array.astype(np.float64) if array.dtype.kind in "OV" else _numeric(array)
     except (TypeError, ValueError) as error:
-        raise DataError(
+        raise (_NotNumbersError if isinstance(error, TypeError) else DataError)(
             f"features must be a sparse matrix, or rows of numbers of one length ({error}). "
-            "Text needs a vectorizer first, such as scikit-learn's TfidfVectorizer."
+            "Text must be a flat list of strings, for a model that was trained on text."
         ) from None
 
 

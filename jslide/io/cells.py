@@ -62,7 +62,7 @@ def as_records(blocks: Iterable[Cells], options: ReadOptions, name: str) -> Iter
                 # Named as in the options, so that a file which spells a column otherwise has the same labels.
                 records.add_labels(list(itertools.compress(options.label_column or (), flags)))
         if columns.id is not None:
-            records.ids = list(read(values.row_id, columns.id))
+            records.ids = list(read(values.text if columns.label else values.row_id, columns.id))
         for (key, (reader, kind)), column in zip(readers.items(), columns.fields, strict=False):
             records.fields[key] = pa.array(list(read(reader, column)), kind)
         done += block.rows

@@ -46,6 +46,7 @@ TEXT_NAMES = frozenset(
         "sentence",
     ]
 )
+_KEY_NAMES = frozenset(["id", "code", "key", "uri", "labelid"])
 
 
 class ColumnError(Exception):
@@ -71,10 +72,11 @@ def named_columns(
 def choose_columns(
     names: Sequence[str], options: ReadOptions, labelled: bool, are_certain: bool = False
 ) -> Columns:
-    """Labels are needed only if `labelled`, and ids only if not."""
+    """Labels are needed only if `labelled`, and ids only if not. Labelled rows give any that they have."""
     options = without_absent(names, options)
     label = _label_column(names, options) if labelled else None
-    key = _find(names, options.id_column, "id_column") if options.id_column and not labelled else None
+    has_ids = options.id_column and (not labelled or fold(options.id_column) in map(fold, names))
+    key = _find(names, options.id_column or "", "id_column") if has_ids else None
     fields = tuple(_find(names, wanted, FIELD_KEYS[kind]) for wanted, kind in options.fields.items())
     labels = as_names(label or options.label_column)
     if options.text_columns:
@@ -90,7 +92,9 @@ def choose_columns(
         if not (text or fields) and len(others) == 1 and is_header:
             text = others
         if not (text or fields):
-            raise ColumnError(f"cannot tell which of {_listing(names)} hold the text. {_text_remedy(others)}")
+            is_of_labels = getattr(options, "describes_labels", False)
+            remedy = "Give it a header that has label and text." if is_of_labels else _text_remedy(others)
+            raise ColumnError(f"cannot tell which of {_listing(names)} hold the text. {remedy}")
         text = [_find(names, name, "text_columns") for name in text]
     if labelled and (both := set(labels) & {*text, *fields}):
         raise ColumnError(
@@ -134,12 +138,14 @@ def _text_remedy(candidates: Sequence[str]) -> str:
     )
 
 
-def _label_column(names: Sequence[str], options: ReadOptions) -> str | tuple[str, ...]:
+def _label_column(names: Sequence[str], options: ReadOptions) -> str | tuple[str, ...] | None:
     if options.label_column:
         found = [_find(names, wanted, "label_column") for wanted in as_names(options.label_column)]
         return found[0] if isinstance(options.label_column, str) else tuple(found)
     inputs = set(map(fold, (*options.text_columns, *options.fields)))
     found = [name for name in names if fold(name) in LABEL_NAMES - inputs]
+    if getattr(options, "describes_labels", False):  # with no such column, the rows are in the labels' order
+        return next(iter(found or [name for name in names if fold(name) in _KEY_NAMES]), None)
     found = found or [name for name in names if name == "target_ind"]  # as in the XMC repository's raw text
     if len(found) != 1:
         raise ColumnError(

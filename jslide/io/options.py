@@ -29,6 +29,7 @@ INHERITED_KEYS = (
     "keep_brackets",
     "ngrams",
     "word_rule",
+    "subwords",
 )
 
 
@@ -53,6 +54,7 @@ class ReadOptions:
     multi_hot: bool | None = None  # a list of 0 and 1 marks labels by their places
     keep_brackets: bool | None = None  # [misc] is a label's name, and no list
     word_rule: int = WORD_RULE
+    subwords: bool = True  # character n-grams are features too
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
@@ -68,7 +70,7 @@ class ReadOptions:
             raise ConfigError(f"max_vocabulary must be a whole number above 0; got {self.max_vocabulary!r}.")
         if type(self.word_rule) is not int or not 1 <= self.word_rule <= WORD_RULE:
             raise ConfigError(f"word_rule must be from 1 to {WORD_RULE}; got {self.word_rule!r}.")
-        for key in ("cache", "header", "multi_hot", "keep_brackets"):
+        for key in ("cache", "header", "multi_hot", "keep_brackets", "subwords"):
             if not isinstance(value := getattr(self, key), bool) and value is not getattr(ReadOptions, key):
                 raise ConfigError(f"{key} must be true or false; got {value!r}.")
 
@@ -116,6 +118,7 @@ class Reading(ReadOptions):
     """How to read one file, with what a model remembers filled in."""
 
     optional: tuple[str, ...] = ()  # the keys whose columns the file may lack
+    describes_labels: bool = False  # each row is a label and its text
 
 
 def is_optional(options: ReadOptions, key: str) -> bool:

@@ -90,8 +90,8 @@ def _siblings(path: str) -> list[str]:
 def read_pair(source: str | TextFile, labels_path: str, options: ReadOptions) -> Numbered:
     """`source` is the features' path, or their file if that is open already."""
     check_file(labels_path)
-    features, feature_line = _read_matrix(source, options)
-    labels, label_line = _read_matrix(labels_path, options)
+    features, feature_line = read_matrix(source, options)
+    labels, label_line = read_matrix(labels_path, options)
     if features.shape[0] != labels.shape[0]:
         raise DataError(
             f"it has {labels.shape[0]} rows, but {getattr(source, 'name', source)} has {features.shape[0]}. "
@@ -114,14 +114,14 @@ def marked_labels(labels: sparse.csr_matrix, path: str) -> sparse.csr_matrix:
     return labels
 
 
-def _read_matrix(source: str | TextFile, options: ReadOptions) -> tuple[sparse.csr_matrix, int | None]:
+def read_matrix(source: str | TextFile, options: ReadOptions) -> tuple[sparse.csr_matrix, int | None]:
     if isinstance(source, TextFile):
         matrix, _, _, line, _ = XmcReader(source, one_matrix=True).read()
         return matrix, line
     if is_binary(source, options):
         return read_binary(source), None
     with TextFile(source, options.encoding) as file:
-        return _read_matrix(file, options)
+        return read_matrix(file, options)
 
 
 def read_binary(path: str) -> sparse.csr_matrix:

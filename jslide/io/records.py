@@ -29,7 +29,7 @@ def as_names(columns: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 @dataclass
 class Records:
-    """A block of rows. A reader that is `labelled` gives their labels, and any other their ids."""
+    """A block of rows. A reader that is `labelled` gives their labels."""
 
     texts: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)  # of all the records, one after another

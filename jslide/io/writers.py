@@ -6,7 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 from urllib.parse import quote
 
 import numpy as np
@@ -54,18 +54,29 @@ class PredictionWriter:
     pairs: `label:score label:score`, after `id<tab>` if there are ids. Blanks, control characters and "%" in
         names and ids are percent-encoded, so `urllib.parse.unquote` restores them.
     csv: a header, then `id,label_1,score_1,label_2,...`. Text that could run as a formula gets a "'" first.
+        If rows may have any number of labels, `is_open_ended`, it is `id,labels,scores`, with two JSON lists.
     jsonl: `{"id": ..., "labels": [...], "scores": [...]}`.
     """
 
-    def __init__(self, stream: TextIO, format: str, names: Sequence[str] | None) -> None:
+    def __init__(
+        self, stream: TextIO, format: str, names: Sequence[str] | None, is_open_ended: bool = False
+    ) -> None:
         if format not in FORMATS:
             raise ConfigError(f"the output format must be one of {', '.join(FORMATS)}; got {format!r}.")
         self._stream, self._format, self._escape = stream, format, _ESCAPES[format]
-        self._name = None if names is None else functools.cache(lambda i: self._escape(str(names[i])))
+        self._has_lists = is_open_ended and format == "csv"
+        escape = _json_string if self._has_lists else self._escape
+        self._name = None if names is None else functools.cache(lambda i: escape(str(names[i])))
         self._needs_header = format == "csv"
 
-    def write(self, ids: np.ndarray, scores: np.ndarray, record_ids: Sequence[str] | None = None) -> None:
-        """`ids` and `scores` are [rows, k], best first. An id of -1 is no label."""
+    def write(
+        self,
+        ids: np.ndarray,
+        scores: np.ndarray,
+        record_ids: Sequence[str] | None = None,
+        k: int | None = None,
+    ) -> None:
+        """`ids` and `scores` are [rows, n], best first. An id of -1 is no label. CSV has room for `k`, or n."""
         ids, scores = np.asarray(ids), np.asarray(scores, np.float32)
         present = ids >= 0
         counts = present.sum(axis=1)
@@ -82,18 +93,24 @@ class PredictionWriter:
                 lines = [f"{key}\t{line}" for key, line in zip(keys, lines, strict=True)]
         elif self._format == "jsonl":
             starts = ["{"] * len(ids) if keys is None else [f'{{"id": {key}, ' for key in keys]
-            rows = zip(starts, by_row(labels, ", "), by_row(numbers, ", "), strict=True)
+            rows: Any = zip(starts, by_row(labels, ", "), by_row(numbers, ", "), strict=True)
             lines = [f'{start}"labels": [{names}], "scores": [{values}]}}' for start, names, values in rows]
         else:
-            k = ids.shape[1]
-            cells = by_row(pc.binary_join_element_wise(labels, numbers, ","), ",")
-            lines = [
-                (row or ",") + ",," * (k - max(n, 1)) for row, n in zip(cells, counts.tolist(), strict=True)
-            ]
+            if self._has_lists:
+                rows = zip(by_row(labels, ", "), by_row(numbers, ", "), strict=True)
+                columns = ["labels,scores"]
+                lines = [",".join(csv_cell(f"[{cell}]") for cell in row) for row in rows]
+            else:
+                k = k or ids.shape[1]
+                cells = by_row(pc.binary_join_element_wise(labels, numbers, ","), ",")
+                columns = [f"label_{rank},score_{rank}" for rank in range(1, k + 1)]
+                lines = [
+                    (row or ",") + ",," * (k - max(n, 1))
+                    for row, n in zip(cells, counts.tolist(), strict=True)
+                ]
             if keys is not None:
                 lines = [f"{key},{line}" for key, line in zip(keys, lines, strict=True)]
             if self._needs_header:
-                columns = [f"label_{rank},score_{rank}" for rank in range(1, k + 1)]
                 lines.insert(0, ",".join(columns if keys is None else ["id", *columns]))
                 self._needs_header = False
         self._stream.write("\n".join([*lines, ""]))

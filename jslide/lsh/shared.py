@@ -33,6 +33,8 @@ class SharedSampler:
         tables: Hash tables. With 0, every draw is uniform.
         bucket_capacity: Labels a bucket.
         family: Replaces the default `SimHash`, and its number of tables.
+        weighted: False counts each draw once, and not by 1 over its chance. That is biased: it pushes rare
+            labels down less, which helps labels that are known mostly by their text.
     """
 
     labels: int
@@ -40,6 +42,7 @@ class SharedSampler:
     tables: int = 4
     bucket_capacity: int = 64
     family: HashFamily | None = None
+    weighted: bool = True
 
     def __post_init__(self) -> None:
         if min(self.labels, self.negatives, self.bucket_capacity) < 1 or self.tables < 0:
@@ -94,7 +97,7 @@ class SharedSampler:
             return jnp.log(-jnp.expm1(log_miss))
 
         drawn = jnp.concatenate([read, noise.distinct(noise.fold_in(key, 1), (draws,), self.labels)])
-        return active_set(positives, drawn, log_chance, self.labels)
+        return active_set(positives, drawn, log_chance if self.weighted else jnp.zeros_like, self.labels)
 
     def _family(self) -> HashFamily | None:
         if not self.tables or self.negatives >= self.labels:

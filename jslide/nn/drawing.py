@@ -32,7 +32,7 @@ def draw(
     shards, block = sampler.shards, sampler.shards.block(sampler.labels)
 
     def on_shard(state: Any, key: jax.Array, hidden: jax.Array, targets: Targets, extra: Any) -> Drawn:
-        active = sampler.sample(state, key, hidden, targets.labels, targets.counts > 0)
+        active = sampler.sample(state, key, hidden, targets.scored, targets.counts > 0)
         if extra is not None:
             if active.ids.ndim != 1:
                 raise ConfigError("extra negatives need a sampler whose active set the rows share.")

@@ -68,7 +68,7 @@ class Objective:
         )
         backward = self._devices.map(self._backward, (split, split, kept, scores_spec), (inputs_spec, split))
 
-        weights, active, *fixed = jax.lax.stop_gradient((weights, active, inputs, targets.labels, log_prior))
+        weights, active, *fixed = jax.lax.stop_gradient((weights, active, inputs, targets.scored, log_prior))
         scores, residuals = forward(weights, active, *fixed)
         value, scores_grad = jax.value_and_grad(self._loss)(scores, targets)
         inputs_grad, weights_grad = backward(weights, active, residuals, jax.lax.stop_gradient(scores_grad))
@@ -81,7 +81,8 @@ class Objective:
 
     def _loss(self, scores: Any, targets: Targets) -> jax.Array:
         if not isinstance(self.loss, LogitLoss):
-            return self.loss(*scores, targets.weighted(self.label_weight_power))
+            logits = scores[1] if targets.places is None else take(scores[1], targets.places)
+            return self.loss(scores[0], logits, targets.weighted(self.label_weight_power))
         if (losses := self.loss.function(*scores)).shape != targets.counts.shape:
             raise DataError(f"a LogitLoss must give a loss for each row; got the shape {losses.shape}.")
         return jnp.sum(jnp.where(targets.counts > 0, losses, 0) * targets.weights)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -139,6 +140,7 @@ class SampledHead(nnx.Module):
         label_encoder: LabelEncoder | None = None,
         scale: jax.Array | float | None = None,
         negatives: jax.Array | None = None,
+        exclude: jax.Array | None = None,
         prior: jax.Array | None = None,
         loss: Loss | LogitLoss | None = None,
         batch_axis: str | tuple[str, ...] | None = None,
@@ -158,6 +160,7 @@ class SampledHead(nnx.Module):
             label_encoder: From [n] label ids to [n, width], for a head whose `label_vectors` need one.
             scale: A number in place of the head's, such as 1 over a learned temperature.
             negatives: Label ids of any shape, with -1 in empty places, to be active beside the sample.
+            exclude: [..., n] ids that are not a row's negatives, with -1 in empty places.
             prior: [labels] counts or frequencies. The log of a label's share is added to its logit in this
                 loss alone, so that the head learns to rank as if all labels were equally common.
             loss: In place of the head's.
@@ -169,6 +172,7 @@ class SampledHead(nnx.Module):
         batch = ONE_SHARD if self.shards.axis in axis_names(batch.axis) else batch
         flat = self._flat(hidden, batch)
         given = as_targets(targets, mask, weights, np.shape(hidden)[:-1], self.labels)
+        given = given if exclude is None else given.excluding(self._excluded(exclude, hidden))
         flat = jnp.where(given.counts[:, None] > 0, flat, 0)  # the other rows may hold anything, even NaN
         if negatives is not None:
             negatives = as_ids(reshard(negatives, WHOLE), self.labels, "negatives").ravel()
@@ -244,13 +248,7 @@ class SampledHead(nnx.Module):
         if k < 1:
             raise ConfigError(f"k must be at least 1; got {k}.")
         flat, shape, k = self._flat(hidden), np.shape(hidden)[:-1], min(int(k), self.labels)
-        if exclude is not None:
-            if np.ndim(exclude) != np.ndim(hidden) or np.shape(exclude)[:-1] != shape:
-                raise DataError(
-                    f"exclude must have the shape {shape} and one more axis; got {np.shape(exclude)}."
-                )
-            exclude = as_ids(reshard(exclude, WHOLE), self.labels, "exclude")
-            exclude = exclude.reshape(flat.shape[0], exclude.shape[-1])
+        exclude = None if exclude is None else self._excluded(exclude, hidden)
         ids, logits = self.index(label_encoder, scale).top_k_except(flat, k, exclude)
         return jnp.where(ids == PAD, -1, ids).reshape(*shape, k), logits.reshape(*shape, k)
 
@@ -324,7 +322,8 @@ class SampledHead(nnx.Module):
 
     def load_part(self, part: Part) -> None:
         """Takes the weights that `to_part` gave."""
-        self.table.load(part.arrays["label_table"])
+        if self.table:
+            self.table.load(part.arrays["label_table"])
         if self.bias:
             self.bias.load(part.arrays["label_bias"])
 
@@ -379,6 +378,14 @@ class SampledHead(nnx.Module):
 
     def _key(self, use: int) -> jax.Array:
         return noise.stream(self._seed.get_value(), use, self.steps)
+
+    def _excluded(self, exclude: jax.Array, hidden: jax.Array) -> jax.Array:
+        if np.shape(exclude)[:-1] != (shape := np.shape(hidden)[:-1]) or not np.ndim(exclude):
+            raise DataError(
+                f"exclude must have the shape {shape} and one more axis; got {np.shape(exclude)}."
+            )
+        ids = as_ids(reshard(exclude, WHOLE), self.labels, "exclude")
+        return jnp.where(ids < self.labels, ids, PAD).reshape(math.prod(shape), ids.shape[-1])
 
     def _flat(self, hidden: jax.Array, batch: Shards = ONE_SHARD) -> jax.Array:
         if (shape := np.shape(hidden))[-1:] != (self.width,):

@@ -30,4 +30,8 @@ def encode_all(encoder: LabelEncoder, labels: int, rows: int, width: int) -> jax
     def of_chunk(ids: jax.Array) -> jax.Array:
         return jnp.where(ids[:, None] < labels, encode(encoder, ids % labels, width), 0)
 
-    return of_chunk(ids[0]) if len(ids) == 1 else jax.lax.map(of_chunk, ids).reshape(-1, width)[:rows]
+    if isinstance(first := of_chunk(ids[0]), jax.core.Tracer) and len(ids) > 1:
+        return jax.lax.map(of_chunk, ids).reshape(-1, width)[:rows]
+    return jnp.concatenate([first, *map(of_chunk, ids[1:])])[
+        :rows
+    ]  # outside jit, a loop would compile each time

@@ -50,11 +50,24 @@ class Network(nnx.Module):
         return Network(encoder, self.head)
 
     def to_parts(self) -> list[Part]:
-        return [self.encoder.to_part(), self.head.to_part(self.for_scoring().label_encoder)]
+        return [self.encoder.to_part(), self.head_part()]
+
+    def head_part(self) -> Part:
+        return self.head.to_part(self.for_scoring().compiled_label_encoder())
+
+    def compiled_label_encoder(self) -> LabelEncoder | None:
+        """`label_encoder`, for use outside `jax.jit`."""
+        return self.label_encoder and functools.partial(_encode_labels, *nnx.split(self.encoder))
 
     def load_parts(self, parts: Sequence[Part]) -> None:
-        for module, part in zip((self.encoder, self.head), parts, strict=True):
-            module.load_part(part)
+        self.encoder.load_part(parts[0])
+        self.load_head(parts[1])
+
+    def load_head(self, part: Part) -> None:
+        """A head with no table of its own leaves its label vectors to the encoder."""
+        self.head.load_part(part)
+        if self.head.table is None:
+            self.encoder.load_label_vectors(part.arrays["label_table"])
 
     def shard(self, mesh: Mesh | None) -> None:
         self.head.shard(mesh)
@@ -65,3 +78,8 @@ class Network(nnx.Module):
         """Every table but the head's own two."""
         modules = (module for _, module in nnx.iter_modules(self) if isinstance(module, RowTable))
         return [table for table in modules if table is not self.head.table and table is not self.head.bias]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode_labels(graph: Any, state: Any, ids: jax.Array) -> jax.Array:
+    return nnx.merge(graph, state).encode_labels(ids)

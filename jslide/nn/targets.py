@@ -32,6 +32,25 @@ class Targets(NamedTuple):
     labels: SparseRows  # an id that is too large cannot raise under `jax.jit`, so its value is NaN
     counts: jax.Array  # [rows] float32: each row's labels; 0 outside the mask
     weights: jax.Array  # [rows]: each row's share in a weighted mean of the rows that have a label
+    scored: SparseRows  # all that are not a row's negatives: its labels, and any excluded ids at a value of 0
+    places: jax.Array | None = None  # of the labels among those; None if nothing is excluded
+
+    def excluding(self, ids: jax.Array) -> Targets:
+        """`ids` is [rows, n]. Each row's entries are followed by its excluded ones."""
+        labels, (count, each) = self.labels, ids.shape
+        entries, rows = jnp.arange(len(labels.ids), dtype=jnp.int32), jnp.arange(count + 1, dtype=jnp.int32)
+        places = jnp.where(labels.ids == PAD, PAD, entries + labels.rows * each)
+        offsets = labels.offsets + rows * each
+        after = offsets[1:, None] - 1 - jnp.arange(each, dtype=jnp.int32)[None, :]
+
+        def merged(own: jax.Array, excluded: Any, fill: Any) -> jax.Array:
+            empty = jnp.full(len(own) + ids.size, fill, own.dtype)
+            return empty.at[places].set(own, mode="drop").at[after].set(excluded)
+
+        parts = merged(labels.ids, ids, PAD), merged(labels.values, 0, 0)
+        return self._replace(
+            scored=SparseRows(*parts, offsets, merged(labels.rows, rows[:-1, None], 0)), places=places
+        )
 
     def weighted(self, label_weight_power: float) -> SparseRows:
         """With values that make a sum over the labels a mean. Each of n labels gets n ** -power."""
@@ -56,9 +75,8 @@ def as_targets(targets: Any, mask: Any, weights: Any, shape: tuple[int, ...], la
     weights = 1.0 if weights is None else jnp.asarray(weights, jnp.float32).ravel()
     shares = jnp.where(counts > 0, weights, 0) / jnp.maximum((counts > 0).sum(dtype=jnp.float32), 1)
     values = jnp.where(ids == PAD, 0, jnp.where(ids == labels, jnp.nan, targets.values))
-    return Targets(
-        SparseRows(jnp.where(ids == labels, 0, ids), values, targets.offsets, rows), counts, shares
-    )
+    true = SparseRows(jnp.where(ids == labels, 0, ids), values, jnp.asarray(targets.offsets, jnp.int32), rows)
+    return Targets(true, counts, shares, true)
 
 
 def log_shares(prior: jax.Array, labels: int) -> jax.Array:

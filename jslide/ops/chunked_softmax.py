@@ -17,7 +17,7 @@ from jslide.ops.sparse import PAD, SparseRows, take
 
 # A chunk's cells, and its fewest labels: with fewer, adding up the hidden vectors' gradient would take longer
 # than multiplying. A CPU wants a chunk in its cache.
-_CPU_CHUNK, _CARD_CHUNK = (1 << 21, 256), (1 << 26, 4096)
+_CPU_CHUNK, _CARD_CHUNK = (1 << 21, 256), (1 << 27, 4096)
 
 
 def chunk_size(rows: int) -> int:

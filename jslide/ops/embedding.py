@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jslide.ops.backend import current_backend
 from jslide.ops.dispatch import op
 from jslide.ops.duplicates import first_places
-from jslide.ops.sparse import PAD, SparseRows, take
+from jslide.ops.sparse import PAD, SparseRows
 
 _FEW_ENTRIES = 4096  # cost little either way
+_CPU_TERMS = 1 << 17  # values that stay in the cache
 # Cells for each entry, up to which a matrix product is used. XLA's gathers and scatters are the slower.
 _DENSE_RATIOS = {"xla": 48, "pallas": 10, "interpret": 10}
 
@@ -30,17 +33,20 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
 
 @op("embed")
 def _embed(table: jax.Array, rows: SparseRows) -> jax.Array:
-    values = jnp.where(rows.ids == PAD, 0, rows.values)
-    terms = take(table, rows.ids).astype(jnp.float32) * values[:, None]
-    return jax.ops.segment_sum(terms, rows.rows, rows.row_count)
+    sums = jnp.zeros((rows.row_count, table.shape[1]), jnp.float32)
+    return _add_scaled(sums, jnp.where(rows.ids == PAD, PAD, rows.rows), table, rows.ids, rows.values)
 
 
 def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array]:
     """The distinct ids that were read, and their rows' gradient, from the gradient of `embed`'s result."""
     gradient = gradient.astype(jnp.float32)
-    if is_nearly_dense(rows.row_count, len(rows.ids), table_rows):
+    if len(rows.ids) > max(_FEW_ENTRIES, table_rows):  # a place for each of the table's rows is the smaller
         touched = jnp.full(table_rows, PAD, jnp.int32).at[rows.ids].set(rows.ids, mode="drop")
-        return touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest")
+        if is_nearly_dense(rows.row_count, len(rows.ids), table_rows):
+            return touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest")
+        return touched, add_terms(
+            jnp.zeros((table_rows, gradient.shape[1]), jnp.float32), rows, rows.ids, gradient
+        )
     first = first_places(rows.ids, table_rows)
     is_first = first == jnp.arange(first.shape[0], dtype=jnp.int32)
     return jnp.where(is_first, rows.ids, PAD), sum_by_id(rows, first, gradient)
@@ -53,8 +59,24 @@ def sum_by_id(rows: SparseRows, first: jax.Array, gradient: jax.Array) -> jax.Ar
 
 
 def add_terms(sums: jax.Array, rows: SparseRows, places: jax.Array, gradient: jax.Array) -> jax.Array:
-    terms = gradient.at[rows.rows].get(mode="clip") * rows.values[:, None]
-    return sums.at[places].add(terms, mode="drop", wrap_negative_indices=False)
+    return _add_scaled(sums, places, gradient, rows.rows, rows.values)
+
+
+def _add_scaled(
+    sums: jax.Array, places: jax.Array, source: jax.Array, origins: jax.Array, factors: jax.Array
+) -> jax.Array:
+    """Adds each `source[origin] * factor` to `sums[place]`. A card fuses that; a CPU first writes the terms."""
+
+    def add(sums: jax.Array, part: Any) -> tuple[jax.Array, None]:
+        terms = source.at[part[1]].get(mode="clip").astype(jnp.float32) * part[2][:, None]
+        return sums.at[part[0]].add(terms, mode="drop", wrap_negative_indices=False), None
+
+    size = max(_CPU_TERMS // source.shape[1], 1)
+    if jax.default_backend() != "cpu" or len(places) <= 8 * size:
+        return add(sums, (places, origins, factors))[0]
+    spare = (0, -len(places) % size)
+    parts = jnp.pad(places, spare, constant_values=PAD), jnp.pad(origins, spare), jnp.pad(factors, spare)
+    return jax.lax.scan(add, sums, [part.reshape(-1, size) for part in parts])[0]
 
 
 def _as_matrix(rows: SparseRows, columns: int) -> jax.Array:

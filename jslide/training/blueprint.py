@@ -23,6 +23,7 @@ from jslide.lsh.family import HashFamily
 from jslide.lsh.full import FullSampler
 from jslide.lsh.per_row import PerRowSampler
 from jslide.lsh.shared import SharedSampler, buckets_for
+from jslide.nn.dual_encoder import DualEncoder, text_sizes
 from jslide.nn.encoder import SparseEncoder
 from jslide.nn.head import SampledHead
 from jslide.nn.losses import LOSSES
@@ -63,6 +64,9 @@ class Blueprint:
             "scale": config.scale if config.head == "cosine" else None,
             "use_bias": config.output_bias,
         }
+        if data.label_features is not None:
+            encoder |= {"labels": head["labels"], "sizes": text_sizes(data.label_features)}
+            head["label_vectors"] = "encoder"
         return cls(FrozenDict(both | encoder | {"features": data.features.shape[1]}), FrozenDict(both | head))
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -78,7 +82,8 @@ class Blueprint:
     @functools.partial(jax.jit, static_argnums=0)  # so that it is traced once
     def _network(self, seed: Any) -> Network:
         key = jax.random.key(seed)
-        return Network(SparseEncoder(**self.encoder, rngs=key), SampledHead(**self.head, rngs=key))
+        encoder = DualEncoder if "labels" in self.encoder else SparseEncoder
+        return Network(encoder(**self.encoder, rngs=key), SampledHead(**self.head, rngs=key))
 
     def optimizer(self) -> optax.GradientTransformation:
         """For the `nnx.Param`s."""
@@ -119,7 +124,9 @@ def _sampler(config: Config, data: Dataset, shards: int) -> Sampler:
             f"Set it to {2 * true} or so{remedy}."
         )
     family = _family(config, own) if config.tables else None
-    return SharedSampler(labels, active - true, config.tables or 0, config.bucket_capacity, family)
+    return SharedSampler(
+        labels, active - true, config.tables or 0, config.bucket_capacity, family, bool(config.weigh_draws)
+    )
 
 
 def _family(config: Config, labels: int) -> HashFamily:

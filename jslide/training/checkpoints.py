@@ -7,12 +7,14 @@ Format 2. Every later release must resume it, and format 1, whose arrays have ot
                 devices; progress; arrays (each one's shape and dtype); files (each one's CRC-32); a checksum
     arrays/     an Orbax tree with each array under its path in the `TrainState` ("state."), its `Totals`
                 ("totals."), the sampler's state ("sampler."), and any best weights ("best.")
+    study-N.npz what the ranker is to learn from each finished fold; facts.json has their number, "studies"
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import logging
 import math
 import os
@@ -25,6 +27,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jslide.io.atomic import replacing, sync_to_disk
 from jslide.io.parallel import ordered_map
@@ -35,6 +38,7 @@ from jslide.training import resuming
 from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers
 from jslide.training.progress import Progress
+from jslide.training.ranker import Study
 from jslide.training.validation import Weights, copy_to_host, weights_of
 
 _PARTIAL, _ARRAYS = "partial", "arrays"
@@ -47,12 +51,15 @@ class Checkpoints:
     def __init__(self, out: Path, engine: Engine) -> None:
         self._out, self._folder, self._engine = out, checkpoint_folder(out), engine
 
-    def save(self, facts: dict[str, Any], progress: Progress, best: Weights | None) -> None:
+    def save(
+        self, facts: dict[str, Any], progress: Progress, best: Weights | None, studies: list[Study]
+    ) -> None:
         """The earlier checkpoint is removed only once this one is whole."""
         state, totals, sampler = self._engine.get()
         arrays = _flat({"state": state, "totals": totals, "sampler": sampler, "best": best})
         partial = self._folder / _PARTIAL
         facts = facts | {
+            "studies": len(studies),
             "devices": self._engine.shards.count,
             "progress": dataclasses.asdict(progress),
             "arrays": {name: _layout(array) for name, array in arrays.items()},
@@ -61,6 +68,8 @@ class Checkpoints:
         def begin() -> None:
             self._keep_only_latest()  # what a killed save left may be what fills the disk
             partial.mkdir(parents=True)
+            for number, study in enumerate(studies):
+                np.savez(partial / f"study-{number}.npz", allow_pickle=False, **study)
 
         def finish() -> None:
             number = max(checkpoint_numbers(self._out), default=0) + 1
@@ -82,8 +91,8 @@ class Checkpoints:
             if jax.process_index() == 0:
                 self._keep_only_latest()
 
-    def restore(self) -> tuple[Progress, Weights | None]:
-        """Replaces the state of an engine that has started. Also gives the best weights."""
+    def restore(self) -> tuple[Progress, Weights | None, list[Study]]:
+        """Replaces the state of an engine that has started. Also gives the rest of what was saved."""
         engine, facts = self._engine, resuming.read_facts(self._out)
         for name, checksum in _checksums(resuming.latest(self._out), list(facts["files"])).items():
             if checksum != facts["files"][name]:
@@ -98,7 +107,12 @@ class Checkpoints:
         engine.set(**trees | self._read({n: t for n, t in trees.items() if fits or n != "sampler"}, facts))
         if not fits:
             engine.rebuild()
-        return Progress(**facts["progress"]), best
+        paths = (resuming.latest(self._out) / f"study-{n}.npz" for n in range(facts.get("studies", 0)))
+        return (
+            Progress(**facts["progress"]),
+            best,
+            [dict(np.load(io.BytesIO(path.read_bytes()))) for path in paths],
+        )
 
     def _read(self, trees: Any, facts: dict[str, Any]) -> Any:
         """`trees` with the saved arrays in place of their own, which are freed."""

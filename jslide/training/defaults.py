@@ -26,6 +26,7 @@ class _Choices:
         self.config, self.chosen = config, dict[str, Any]()
         (self.rows, self.features), self.labels = data.features.shape, data.labels.shape[1]
         self.label_counts, uses = np.diff(data.labels.indptr), data.labels.nnz
+        self.has_label_text = data.label_features is not None
         is_own = config.sampler != "per_row"
         self.is_sparse = data.features.nnz < _SPARSE_SHARE * self.rows * self.features
         self.is_small = is_own and is_small(data)
@@ -72,6 +73,7 @@ def _schedule(run: _Choices) -> None:
 
 def _sampler(run: _Choices) -> None:
     batch_size, labels = run.chosen["batch_size"], run.labels
+    run.default("weigh_draws", not run.has_label_text)
     if run.config.sampler == "per_row":
         stored = run.default("tables", 50) * run.default("bucket_capacity", 128)
         negatives = max(run.default("min_active_labels", 1500), stored)

@@ -21,6 +21,8 @@ from jslide.training.feed import BatchLayout, Epoch, Examples, Feed, Feeder
 from jslide.training.step import Totals, Trainer, TrainState
 
 _FEEDS_AHEAD = 4  # of data that is not resident. One thread gathers rows more slowly than a card uses them
+_LAUNCH_STEPS, _LONG_RUN_STEPS = 8, 5000  # a shorter run does not repay compiling a second program
+UNROLL = 1
 
 
 class _Prepared(NamedTuple):
@@ -67,7 +69,10 @@ class Engine:
         self._feeder = feeder.result()
         epoch = self._feeder.shuffle(np.arange(1), 0)
         example = self._feeder.timed(self._feeder.feed(epoch, range(1)), epoch, 0, (0, 0))
-        self.step = self._pool.submit(step.lower(shapes, tables, example).compile)
+        many = launch_steps(config, len(data.labels.indptr) // self.trainer.layout.size)
+        self.launches = {
+            n: self._pool.submit(step.lower(shapes, tables, example, n).compile) for n in {1, many}
+        }
 
     def start(self, network: Network) -> None:
         """Takes over the network's arrays, and starts their optimizer afresh, and its sampler."""
@@ -120,16 +125,17 @@ class Engine:
         steps_done: int = 0,
         rows_seen: int = 0,
     ) -> Iterator[int]:
-        """Epoch `number` over `rows`, after its first `steps_done` steps. Gives each step's rows once queued.
+        """Epoch `number` over `rows`, after its first `steps_done` steps. Gives each launch's rows.
 
         The learning rates' factor goes in a line between `rates`. `rows_seen` so far times the rebuilds.
         """
         epoch, segments, first = self.prepare_epoch(rows, number, steps_done).result()
-        self._upcoming, program, waits = None, self.step.result(), not self.shards.can_queue
+        self._upcoming, waits = None, not self.shards.can_queue
+        programs = {count: launch.result() for count, launch in self.launches.items()}
         if not steps_done:
-            state, totals, sampler = self.get()
-            self.set(state, totals._replace(loss=np.float32(0)), sampler)
-        first_step, sizes = self.steps - steps_done, np.diff(epoch.bounds).tolist()
+            state, totals, _ = self.get()
+            self.leaves = jax.tree.leaves((state, totals._replace(loss=self.shards.put(np.float32(0)))))
+        first_step, bounds = self.steps - steps_done, epoch.bounds.tolist()
         later: deque[Future[Feed]] = deque()
 
         def timed(steps: range, feed: Feed | None = None) -> Feed:
@@ -141,35 +147,59 @@ class Engine:
             for ahead in segments[index + 1 + len(later) : index + _FEEDS_AHEAD]:
                 later.append(self._pool.submit(timed, ahead))
             # Not sooner: its thread competes with this one, so the devices should have work queued.
-            prepare_at = None if later else steps[len(steps) // 2]
-            for step in steps:
-                self.leaves = program(self.leaves, self.tables, feed)
-                self._rebuild_if_due(rows_seen, rows_seen := rows_seen + sizes[step])
-                if step == prepare_at:
+            prepare_at, step = None if later else steps[len(steps) // 2], steps.start
+            while step < steps.stop:
+                count = max(programs)
+                if step + count > steps.stop or self._due(rows_seen, bounds[step + count - 1] - bounds[step]):
+                    count = 1
+                self.leaves, size = (
+                    programs[count](self.leaves, self.tables, feed),
+                    bounds[step + count] - bounds[step],
+                )
+                if due := self._due(rows_seen, size):
+                    self.rebuild(same_hashes=due == "rebuild")
+                if prepare_at in range(step, step + count):
                     self.prepare_epoch(rows, number + 1)
                 if waits:
                     jax.block_until_ready((self.leaves, self.tables))
-                yield sizes[step]
+                step, rows_seen = step + count, rows_seen + size
+                yield size
 
-    def _rebuild_if_due(self, before: int, after: int) -> None:
-        rebuild, reshuffle = self._config.rebuild_rows, self._config.reshuffle_rows
-        assert rebuild and reshuffle
-        if before // reshuffle != after // reshuffle:
-            self.rebuild()
-        elif before // rebuild != after // rebuild:
-            self.rebuild(same_hashes=True)
+    def _due(self, rows_seen: int, more: int) -> str | None:
+        """What falls due for the hash tables within the next `more` rows."""
+        for name, period in (
+            ("reshuffle", self._config.reshuffle_rows),
+            ("rebuild", self._config.rebuild_rows),
+        ):
+            if self.rebuilds and period and rows_seen // period != (rows_seen + more) // period:
+                return name
+        return None
+
+
+def launch_steps(config: Config, epoch_steps: int) -> int:
+    """A card does a small step sooner than a host can launch one, so a long run launches several at once."""
+    is_long = epoch_steps * (config.epochs or 1) >= _LONG_RUN_STEPS
+    return _LAUNCH_STEPS if is_long and jax.default_backend() != "cpu" else 1
 
 
 @functools.lru_cache(maxsize=16)
 def jitted(
     trainer: Trainer, trees: tuple[Any, Any], shardings: tuple[Any, ...], backend: str
 ) -> tuple[Any, Any]:
-    """The trainer's step and rebuild, on flat lists of arrays."""
+    """A launch of the trainer's steps, and its rebuild, on flat lists of arrays."""
 
+    @jax.jit
     def step(leaves: list[jax.Array], tables: list[jax.Array], feed: Feed) -> list[jax.Array]:
         (state, totals), sampler = map(jax.tree.unflatten, trees, (leaves, tables))
         with use_backend(backend):
             return jax.tree.leaves(trainer.step(state, totals, sampler, feed))
+
+    def launch(leaves: list[jax.Array], tables: list[jax.Array], feed: Feed, count: int) -> list[jax.Array]:
+        if count == 1:
+            return step(leaves, tables, feed)
+        return jax.lax.fori_loop(
+            0, count, lambda _, leaves: step(leaves, tables, feed), leaves, unroll=UNROLL
+        )
 
     def rebuild(leaves: list[Any], tables: list[Any]) -> list[jax.Array]:
         """With no `tables`, under new hash functions."""
@@ -182,4 +212,4 @@ def jitted(
         # A step is some fifty kernels, most of them tiny, which a CUDA graph can then run side by side.
         compiler["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     options: dict[str, Any] = {"donate_argnums": 0, "keep_unused": True, "compiler_options": compiler}
-    return jax.jit(step, out_shardings=list(shardings), **options), jax.jit(rebuild)
+    return jax.jit(launch, static_argnums=3, out_shardings=list(shardings), **options), jax.jit(rebuild)

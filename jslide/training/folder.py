@@ -11,13 +11,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from jslide.config.files import RUN_MARK
 from jslide.errors import ConfigError
 from jslide.io.atomic import locked
 from jslide.saved.folder import has_model
 
 CONFIG, METRICS, PICTURE = "config.toml", "metrics.jsonl", "training.png"
-# The first line of CONFIG, which tells it from a user's own file of that name.
-CONFIG_MARK = "# Written by jslide: every setting of the run in this folder.\n"
 
 
 def checkpoint_folder(out: Path) -> Path:
@@ -60,13 +59,20 @@ def removed_if_empty(out: Path) -> Iterator[None]:
             out.rmdir()
 
 
-def claimed(out: Path) -> contextlib.AbstractContextManager[None]:
-    """Makes `out`, and keeps other runs away from it."""
+@contextlib.contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Makes `out`, and keeps other runs away from it. If nothing is then put in it, it goes again."""
+    is_new, lock = not out.exists(), out / ".run.lock"
     out.mkdir(parents=True, exist_ok=True)
     busy = ConfigError(
         f"another run is still running in {out}. Wait for it, stop it, or choose another --out."
     )
-    return locked(out / ".run.lock", busy)
+    with removed_if_empty(out) if is_new else contextlib.nullcontext(), locked(lock, busy):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()
 
 
 def check_folder(out: Path, overwrite: bool, resume: bool) -> None:
@@ -99,7 +105,7 @@ def check_writable(out: Path) -> None:
 def _strangers_file(out: Path, resume: bool) -> Path | None:
     """A name that a run would write over or remove, in a folder that no run has marked as its own."""
     with contextlib.suppress(OSError), open(out / CONFIG, encoding="utf-8", errors="replace") as file:
-        if CONFIG_MARK.startswith(file.readline(len(CONFIG_MARK))):  # a full disk may have cut it short
+        if RUN_MARK.startswith(file.readline(len(RUN_MARK))):  # a full disk may have cut it short
             return None
         return out / CONFIG
     if has_model(out) or (resume and checkpoint_numbers(out)):

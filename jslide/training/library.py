@@ -108,9 +108,12 @@ def train_model(
     wanted = 4 * sum(8 * x.nnz if issparse(x) else x.nbytes for x in jax.tree.leaves(examples))
     engine = Engine(network, optimizer, examples, config, wanted < memory.free_bytes(head.shards, wanted))
     try:
-        with stop_requests() if out else contextlib.nullcontext(lambda: False) as should_stop:
+        with contextlib.ExitStack() as stack:
+            should_stop = stack.enter_context(stop_requests()) if out else lambda: False
+            if out and jax.process_index() == 0:
+                stack.enter_context(folder.claimed(out))
             task = Task(
-                config, lambda: network, examples, facts.copy, held, None, None, out, resume, should_stop
+                config, lambda _: network, examples, facts.copy, held, None, None, out, resume, should_stop
             )
             loop = Loop(task, engine, Report(out, "pass resume=True"), began)
             nnx.update(network, nnx.state(loop.run()))

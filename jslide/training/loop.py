@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,15 +25,16 @@ from jslide.training import memory, resuming, validation
 from jslide.training.checkpoints import Checkpoints
 from jslide.training.engine import Engine
 from jslide.training.feed import Examples
+from jslide.training.folds import REFIT_SHARE, Fold
 from jslide.training.pauses import Pauses
 from jslide.training.progress import Progress
+from jslide.training.ranker import Study
 from jslide.training.report import Report
 from jslide.training.validation import Weights
 
 logger = logging.getLogger("jslide")
 
 _WATCHED_ROWS = 1000  # of the training set, scored after each epoch when nothing else is
-_REFIT_SHARE = 0.02  # holding out more of the rows than this costs accuracy that a second pass wins back
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Task:
     """What to train, and what to do along the way."""
 
     config: Config  # resolved. Its learning rate multiplies those of the optimizers
-    new_network: Callable[[], Network]  # is called again for a refit
+    new_network: Callable[[np.ndarray], Network]  # for a pass over these rows
     data: Examples
     facts: Callable[[], dict[str, Any]]  # for a checkpoint: its "sources" and "unset"
     valid: Examples | None = None
@@ -52,6 +53,9 @@ class Task:
     should_stop: Callable[[], bool] = lambda: (
         False
     )  # if so, a checkpoint is saved and KeyboardInterrupt raised
+    folds: Sequence[Fold] = ()  # each gets a pass of its own, and the first validates
+    refits: bool = False  # a last pass over all rows follows those
+    study: Callable[[Network, Fold], Study] = lambda network, fold: {}
 
 
 def epoch_rates(config: Config, progress: Progress) -> tuple[float, float]:
@@ -74,42 +78,58 @@ class Loop:
         self.progress = Progress(self.config.epochs, self.config.epochs)
         self.best: Weights | None = None
         self._split()
-        engine.start(task.new_network())
+        self.studies: list[Study] = []
+        engine.start(task.new_network(self.passes[0]))
         if task.out:
             self.checkpoints = Checkpoints(task.out, engine)
         if task.resume:
-            self.progress, self.best = self.checkpoints.restore()
+            self.progress, self.best, self.studies = self.checkpoints.restore()
             epoch, steps = self.progress.epoch + 1, self.progress.steps
             logger.info(f"Resuming in epoch {epoch}, after {steps:,} of its steps.")
         engine.prepare_epoch(self._epoch_rows(), self.progress.epoch, self.progress.steps)
         # Once, here, so that compiling them is not counted as evaluation.
         self._check_weights()
         self._evaluate(self.watched)
-        engine.step.result()
+        for launch in engine.launches.values():
+            launch.result()
         self.progress.seconds["compile"] += time.perf_counter() - began
         self.pauses = Pauses(self.config.checkpoint_seconds if task.out else 0, task.should_stop)
 
     def run(self) -> Network:
         """The trained network."""
-        progress, engine = self.progress, self.engine
+        progress = self.progress
         with self.report.training(self.config, progress):
-            self._epochs()
-            if self.refits and not progress.refitting:
-                epochs = progress.best_epoch
-                logger.info(f"Refitting on all {len(self.all_rows):,} rows, for {counted(epochs, 'epoch')}.")
-                progress.epochs, progress.last_epoch, progress.refitting = epochs, epochs, True
-                progress.epoch = progress.rows = 0
-                self.best = None
-                engine.release()
-                engine.start(self.task.new_network())
+            while True:
                 self._epochs()
-        network = engine.network
-        engine.release()
-        if self.best is not None:
-            logger.info(f"Keeping the weights of epoch {progress.best_epoch}, the best in validation.")
-            nnx.update(network, self.best)  # first, which frees the last epoch's
-            nnx.update(network, validation.copy_to_devices(self.best))
+                network = self._finished()
+                if not progress.refitting and self.task.folds:
+                    with self._clock("ranker"):
+                        self.studies.append(self.task.study(network, self.task.folds[progress.fold]))
+                if progress.refitting or len(self.passes) == 1:
+                    return network
+                del network  # before the next is made
+                self._next_pass()
+
+    def _finished(self) -> Network:
+        network, best, self.best = self.engine.network, self.best, None
+        self.engine.release()
+        if best is not None:
+            logger.info(f"Keeping the weights of epoch {self.progress.best_epoch}, the best in validation.")
+            nnx.update(network, best)  # first, which frees the last epoch's
+            nnx.update(network, validation.copy_to_devices(best))
         return network
+
+    def _next_pass(self) -> None:
+        progress = self.progress
+        progress.fold, progress.epoch, progress.rows = progress.fold + 1, 0, 0
+        progress.epochs = progress.last_epoch = progress.best_epoch or progress.epochs
+        progress.refitting = progress.fold + 1 == len(self.passes)
+        rows, epochs = self._epoch_rows(), counted(progress.epochs, "epoch")
+        if progress.refitting:
+            logger.info(f"Refitting on all {len(rows):,} rows, for {epochs}.")
+        else:
+            logger.info(f"Cross-fitting for the ranker: fold {progress.fold + 1} of {len(self.task.folds)}.")
+        self.engine.start(self.task.new_network(rows))
 
     @functools.cached_property
     def _copy_best(self) -> Callable[[Weights], Weights]:
@@ -117,21 +137,29 @@ class Loop:
         return validation.copy_to_devices if has_room else validation.copy_to_host
 
     def _split(self) -> None:
-        config, data = self.config, self.task.data
-        self.rows = self.all_rows = np.arange(data.labels.shape[0], dtype=np.int32)
-        self.valid = self.task.valid
-        if self.valid is None and config.valid_rows:
-            held = validation.hold_out(data.labels, config.valid_rows, config.seed, self.task.may_validate)
-            if 4 * len(held) >= min(config.valid_rows, len(self.rows) // 2) > 0:
-                self.valid, self.rows = data.take(held), np.delete(self.all_rows, held)
+        """Sets the rows of each pass, and those that are scored after each epoch."""
+        task, config, data = self.task, self.config, self.task.data
+        every = np.arange(data.labels.shape[0], dtype=np.int32)
+        self.passes, self.valid, refits = (
+            [fold.rows for fold in task.folds] or [every],
+            task.valid,
+            task.refits,
+        )
+        if self.valid is None and config.valid_rows and task.folds:
+            self.valid = data.take(task.folds[0].held[: config.valid_rows])
+        elif self.valid is None and config.valid_rows:
+            held = validation.hold_out(data.labels, config.valid_rows, config.seed, task.may_validate)
+            if 4 * len(held) >= min(config.valid_rows, len(every) // 2) > 0:
+                self.valid, self.passes = data.take(held), [np.delete(every, held)]
+                refits = len(held) > REFIT_SHARE * len(every)
             else:
                 logger.warning("Too few rows can be held out without losing a label, so nothing validates.")
-        self.refits = len(self.all_rows) - len(self.rows) > _REFIT_SHARE * len(self.all_rows)
-        some = np.random.default_rng(config.seed).permutation(self.rows)[:_WATCHED_ROWS]
+        self.passes += [every] * refits
+        some = np.random.default_rng(config.seed).permutation(self.passes[0])[:_WATCHED_ROWS]
         self.watched = self.valid or data.take(some)
 
     def _epoch_rows(self) -> np.ndarray:
-        return self.all_rows if self.progress.refitting else self.rows
+        return self.passes[-1 if self.progress.refitting else self.progress.fold]
 
     def _epochs(self) -> None:
         progress, is_due, rows = self.progress, self.pauses.is_due, self._epoch_rows()
@@ -167,7 +195,7 @@ class Loop:
         if stopping:
             logger.info("Saving a checkpoint before stopping. Another Ctrl-C stops at once.")
         try:
-            self.checkpoints.save(facts, self.progress, self.best)
+            self.checkpoints.save(facts, self.progress, self.best, self.studies)
         except OSError as error:
             if stopping or jax.process_count() > 1:
                 raise OSError(
@@ -179,7 +207,11 @@ class Loop:
         self._clock_started = time.perf_counter()
 
     def _end_epoch(self, loss: float) -> None:
-        progress, validating = self.progress, self.valid is not None and not self.progress.refitting
+        progress = self.progress
+        validating = self.valid is not None and not (progress.refitting or progress.fold)
+        if not (validating or progress.refitting or len(self.passes) == 1):  # it only serves the ranker
+            progress.epoch, progress.steps = progress.epoch + 1, 0
+            return
         with self._clock("eval"):
             if validating or progress.epoch + 1 == progress.last_epoch:  # these weights may be kept
                 self._check_weights()
@@ -189,7 +221,7 @@ class Loop:
             progress.epoch, progress.steps = progress.epoch + 1, 0
             if validating:
                 self._judge(metrics["valid"][validation.METRIC])
-        line = {"epoch": progress.epoch, "refit": progress.refitting, "loss": loss}
+        line = {"epoch": progress.epoch, "refit": progress.refitting and bool(progress.scores), "loss": loss}
         line |= {f"{part}_{key}": value for part, scores in metrics.items() for key, value in scores.items()}
         if isinstance(self.engine.network.head.sampler, PerRowSampler):
             low, high = np.asarray(self.engine.get()[1].trimmed).tolist()
@@ -208,7 +240,7 @@ class Loop:
             logger.info(f"Validation has stopped improving, so epoch {progress.last_epoch} is the last.")
         if validation.is_best(progress.scores, self.watched.labels.shape[0]):
             progress.best_epoch, self.best = progress.epoch, None
-            if progress.epoch < progress.last_epoch and not self.refits:
+            if progress.epoch < progress.last_epoch and (self.task.folds or len(self.passes) == 1):
                 self.best = self._copy_best(validation.weights_of(self.engine.network))
 
     def _evaluate(self, data: Examples) -> dict[str, Any]:
@@ -240,7 +272,8 @@ class Loop:
     def _clock(self, part: str) -> Iterator[None]:
         self._clock_started = time.perf_counter()
         yield
-        self.progress.seconds[part] += time.perf_counter() - self._clock_started
+        seconds = self.progress.seconds
+        seconds[part] = seconds.get(part, 0) + time.perf_counter() - self._clock_started
 
 
 @jax.jit

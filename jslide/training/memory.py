@@ -22,6 +22,7 @@ from jslide.config import Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 from jslide.lsh.per_row import PerRowSampler
+from jslide.nn.dual_encoder import DualEncoder
 from jslide.nn.network import Network
 from jslide.nn.variables import SamplerState, TrainingState, partition_specs
 from jslide.ops import processes
@@ -35,9 +36,10 @@ logger = logging.getLogger("jslide")
 
 _SMALL_SHARE = 0.1  # of a card: below it, asking the driver what others use is not worth the wait
 _FEW_IDS = 100_000  # so many cost little, even if unused
-_CONTAINER_FILES = (  # the limit, and where the use stands, in each version of cgroups
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CGROUP_VERSIONS = (  # the controller, its folder, the limit's file, and the field that has the use
+    ("", "", "memory.max", "anon"),
+    (r"[^:]*\bmemory\b[^:]*", "memory", "memory.limit_in_bytes", "total_rss"),
 )
 
 
@@ -107,9 +109,11 @@ def needed_bytes(blueprint: Blueprint, data: Dataset, config: Config) -> int:
         blueprint.head["sampler"].for_shard(shards.count),
         shards.block(data.features.shape[1]),
     )
+    if isinstance(network.encoder, DualEncoder):  # their gradient has at most a place for each feature
+        entries += min(network.encoder.capacity(config.active_labels or 0), features)
     copies = 2 if current_backend() == "pallas" else 6  # XLA gathers and rewrites each moment's rows
     words = copies * entries * hidden[0]
-    if is_nearly_dense(batch_size, entries, features):
+    if is_nearly_dense(batch_size, entries, features) and data.label_features is None:
         words = features * (copies * hidden[0] + batch_size)
     if isinstance(sampler, PerRowSampler):
         words += 8 * batch_size * (sampler.capacity + sampler.family.tables * sampler.bucket_capacity)
@@ -141,11 +145,23 @@ def host_free_bytes() -> int:
     with contextlib.suppress(OSError):
         if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
             free = int(found[1]) * 1024
-    for limit, usage, field in _CONTAINER_FILES:
+    for limit, usage, field in _cgroup_files():
         with contextlib.suppress(OSError, ValueError):
             used = re.search(rf"(?m)^{field} (\d+)", Path(usage).read_text())  # not files, which give way
             free = min(free, int(Path(limit).read_text()) - (int(used[1]) if used else 0))
     return free
+
+
+def _cgroup_files() -> Iterator[tuple[Path, Path, str]]:
+    """The limit and the use of this process's cgroup and of each above it, as Slurm and systemd nest them."""
+    own = ""
+    with contextlib.suppress(OSError):
+        own = _OWN_CGROUPS.read_text()
+    for controller, root, limit, field in _CGROUP_VERSIONS:
+        found = re.search(rf"(?m)^\d+:{controller}:/(.*)$", own)
+        group = Path(found[1] if found else "")
+        for folder in (_CGROUPS / root / each for each in (group, *group.parents)):
+            yield folder / limit, folder / "memory.stat", field
 
 
 def _card_free_bytes() -> int:

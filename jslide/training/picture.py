@@ -1,4 +1,4 @@
-"""Draws a run's loss and P@1 against time.
+"""Draws a run's loss and P@1 against time, and how its ranker did on held-out rows.
 
 A process of its own does it: importing Matplotlib would stall the threads that score the model.
 """
@@ -15,20 +15,20 @@ from typing import Any
 _PARTS = {"train": "training rows", "valid": "validation", "test": "test"}
 
 
-def draw(history: Sequence[Mapping[str, Any]], path: Path) -> None:
+def draw(history: Sequence[Mapping[str, Any]], curve: Any, path: Path) -> None:
+    """`curve` is the model's `precision_curve`."""
+    given = json.dumps([history, curve and [array.tolist() for array in curve]])
     command = [sys.executable, "-P", __file__, str(path)]
-    done = subprocess.run(command, input=json.dumps(history), capture_output=True, text=True)
+    done = subprocess.run(command, input=given, capture_output=True, text=True)
     if done.returncode:
         raise OSError(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
 
 
-def _plot(history: Sequence[Mapping[str, Any]], path: str) -> None:
+def _plot(history: Sequence[Mapping[str, Any]], curve: Any, path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.4))
-    left, right = figure.subplots(
-        1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.15, "top": 0.95}
-    )
+    figure = Figure(figsize=(9, 6.8 if curve else 3.4), layout="constrained")
+    left, right, *others = figure.subplots(2 if curve else 1, 2).ravel()
     series = [
         (left, "loss", "training rows"),
         *((right, f"{part}_p@1", name) for part, name in _PARTS.items()),
@@ -42,8 +42,27 @@ def _plot(history: Sequence[Mapping[str, Any]], path: str) -> None:
     for axes, name in ((left, "loss"), (right, "P@1, %")):
         axes.set(xlabel="seconds of training", ylabel=name)
         axes.legend()
+    if curve:
+        _plot_curve(*others, curve=curve)  # type: ignore[misc]
     figure.savefig(path, dpi=100)
 
 
+def _plot_curve(left: Any, right: Any, curve: Any) -> None:
+    import numpy as np
+
+    thresholds, precisions, recalls = np.array(curve)
+    left.plot(100 * recalls, 100 * precisions)
+    left.set(xlabel="recall on held-out rows, %", ylabel="precision, %", xlim=(0, 100), ylim=(0, 101))
+    # What each step down the curve adds, as shares of the true labels.
+    chosen, right_ones = (np.diff(x, prepend=0) for x in (recalls / np.maximum(precisions, 1e-9), recalls))
+    bins = np.minimum(thresholds * 10, 9).astype(int)
+    sizes, said, found = (np.bincount(bins, x) for x in (chosen, chosen * thresholds, right_ones))
+    right.plot([0, 100], [0, 100], color="lightgrey")
+    right.plot(
+        100 * said[sizes > 0] / sizes[sizes > 0], 100 * found[sizes > 0] / sizes[sizes > 0], marker="o"
+    )
+    right.set(xlabel="probability, %", ylabel="share that was right, %")
+
+
 if __name__ == "__main__":
-    _plot(json.load(sys.stdin), sys.argv[1])
+    _plot(*json.load(sys.stdin), path=sys.argv[1])  # type: ignore[misc]

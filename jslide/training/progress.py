@@ -10,7 +10,8 @@ from typing import Any
 class Progress:
     epochs: int  # that the schedule is laid over
     last_epoch: int  # fewer once validation has stalled
-    refitting: bool = False  # this is the second pass, over all rows
+    refitting: bool = False  # this is the last of several passes, over all rows
+    fold: int = 0  # the passes that are done
     epoch: int = 0  # finished in this pass
     steps: int = 0  # done in the current epoch
     rows: int = 0  # seen in this pass

@@ -14,10 +14,10 @@ from typing import Any
 
 import jax
 
-from jslide.config.files import as_toml
+from jslide.config.files import RUN_MARK, as_toml
 from jslide.config.keys import Config
 from jslide.errors import counted
-from jslide.training.folder import CONFIG, CONFIG_MARK, METRICS
+from jslide.training.folder import CONFIG, METRICS
 from jslide.training.progress import Progress
 
 logger = logging.getLogger("jslide")
@@ -47,7 +47,7 @@ class Report:
             if self._out:
                 self._out.mkdir(parents=True, exist_ok=True)
                 (self._out / CONFIG).write_text(
-                    CONFIG_MARK + as_toml(config.settings()), "utf-8", "backslashreplace"
+                    RUN_MARK + as_toml(config.settings()), "utf-8", "backslashreplace"
                 )
                 self._write(progress.history, "w")
                 if config.tensorboard:
@@ -97,7 +97,10 @@ class Report:
         figures += [f"{key[:-4]} P@1 {value:.2f}" for key, value in line.items() if key.endswith("_p@1")]
         if "trimmed_negatives" in line:
             figures.append(f"{line['trimmed_negatives']:,} negatives trimmed so far")
-        rows_before = progress.rows * (len(progress.scores) if progress.refitting else 0) / progress.epoch
+        first = len(progress.scores) or progress.epochs  # the epochs of the first pass
+        rows_before = (
+            progress.rows / progress.epoch * (progress.fold and first + (progress.fold - 1) * progress.epochs)
+        )
         figures.append(f"{(progress.rows + rows_before) / max(progress.seconds['train'], 1e-9):,.0f} rows/s")
         now, is_at_an_end = time.monotonic(), progress.epoch in (1, progress.last_epoch)
         if progress.epochs <= _FEW_EPOCHS or is_at_an_end or now - self._epoch_logged_at >= _EPOCH_SECONDS:

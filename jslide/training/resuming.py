@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_matrix
 
 from jslide.config.keys import BEFORE_KEY_EXISTED, KEYS, Config
 from jslide.data.dataset import Dataset
+from jslide.data.schema import Schema
 from jslide.errors import ConfigError, ModelError
 from jslide.saved.manifest import read_manifest
 from jslide.training.folder import checkpoint_folder, checkpoint_numbers
@@ -48,6 +50,11 @@ def inherit_settings(
     then = {k: v for k, v in {**BEFORE_KEY_EXISTED, **settings}.items() if k in now and k not in FREE_KEYS}
     # A key at its default may have been asked for, so it gives way only to what was a default as well.
     gives_way = {key for key in unset_now if now[key] is None or key in unset or key not in settings}
+    if config.label_text_file and then["label_text"] not in (
+        "auto",
+        "none",
+    ):  # its content is checked instead
+        del then["label_text"]
     changed = [key for key in then if then[key] != now[key] and key not in gives_way]
     changes = [f"{key} = {json.dumps(then[key])}, and now {json.dumps(now[key])}" for key in changed]
     return config if changes else dataclasses.replace(config, **then), changes
@@ -75,6 +82,16 @@ def describe_data(data: Dataset | None, is_text: bool) -> str:
     if not is_text:
         checksum = zlib.crc32(np.ascontiguousarray(x.data[: x.nnz], "<f4").data, checksum)
     return f"{x.shape[0]} rows, {x.shape[1]} features, {y.shape[1]} labels (checksum {checksum:08x})"
+
+
+def describe_label_text(features: csr_matrix | None, is_text: bool) -> str:
+    return describe_data(None if features is None else Dataset(features, features[:, :0]), is_text)
+
+
+def describe_names(schema: Schema) -> str:
+    """Two files may number other words and labels alike."""
+    names = [*(schema.label_names or ()), *(schema.featurizer.vocabulary if schema.featurizer else ())]
+    return f"of checksum {zlib.crc32(json.dumps(names).encode()):08x}"
 
 
 def latest(out: Path) -> Path:

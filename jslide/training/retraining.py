@@ -21,6 +21,7 @@ from jslide.data.dataset import Dataset
 from jslide.errors import counted
 from jslide.inference.neighbours import kept_rows
 from jslide.io.matrices import with_width
+from jslide.nn.network import Network
 from jslide.saved.parts import Part, Saved
 
 logger = logging.getLogger("jslide")
@@ -62,16 +63,17 @@ def training_set(
     # Only the counts of its labels tell how much of the earlier data the new data repeats.
     known, labels = earlier.label_counts, data.labels
     counts = np.bincount(labels.indices[labels.indices < len(known)], minlength=len(known))
-    absent = np.maximum(known - counts, 0)
+    absent = known if config.append else np.maximum(known - counts, 0)
     rows = round(earlier.training_rows * int(absent.sum()) / max(int(known.sum()), 1))
     if rows and config.neighbours is None:  # only the new rows could vote
         config = dataclasses.replace(config, neighbours=0)
     return TrainingSet(config, data, row_weights, np.pad(absent, (0, labels.shape[1] - len(known))), rows)
 
 
-def inherited(parts: list[Part], earlier: Saved) -> list[Part]:
-    """The parts of a network, with the first rows of each array replaced by the earlier model's."""
-    return [_blended(part, old, 1.0) for part, old in zip(parts, earlier.parts, strict=False)]
+def inherit(network: Network, earlier: Saved) -> None:
+    """Replaces the first rows of each array by the earlier model's. New labels' text gets the old words."""
+    network.encoder.load_part(_blended(network.encoder.to_part(), earlier.parts[0], 1.0))
+    network.load_head(_blended(network.head_part(), earlier.parts[1], 1.0))
 
 
 def averaged(parts: list[Part], earlier: Saved, share: float, counts: np.ndarray) -> list[Part]:
@@ -105,17 +107,23 @@ def _blended(part: Part, old: Part, shares: float | np.ndarray) -> Part:
 
 
 def _joined(config: Config, data: Dataset, weights: np.ndarray | None, kept: Dataset) -> TrainingSet:
-    """`data`, then the kept rows that it lacks. A row that is given again has only its new labels."""
+    """`data`, then the kept rows. Unless it is to append, a row that is given again has only its new labels."""
     given, known = (np.fromiter(_digests(part.features), "S12") for part in (data, kept))
-    rows = np.flatnonzero(~np.isin(known, given))
-    logger.info(f"Rehearsing {counted(len(rows), 'row')} that the earlier model kept and the new data lacks.")
+    rows = np.flatnonzero(config.append | ~np.isin(known, given))
+    replaced, repeats = len(known) - len(rows), np.count_nonzero(np.isin(given, known))
+    logger.log(
+        logging.WARNING if replaced > repeats else logging.INFO,
+        f"Rehearsing {counted(len(rows), 'row')} that the earlier model kept. {counted(replaced, 'more is', 'more are')} "
+        f"replaced by new rows with the same features.{' To keep those too, set append=true.' * bool(replaced)}",
+    )
     features, labels = (
         sparse.vstack([new, with_width(old[rows], new.shape[1])], format="csr")
         for new, old in ((data.features, kept.features), (data.labels, kept.labels))
     )
     if weights is not None:
         weights = np.append(weights, np.full(len(rows), weights.mean()))
-    joined = dataclasses.replace(data, features=features, labels=labels)
+    row_ids = None if data.row_ids is None else [*data.row_ids, *[""] * len(rows)]
+    joined = dataclasses.replace(data, features=features, labels=labels, row_ids=row_ids)
     return TrainingSet(config, joined, weights, fresh_rows=np.flatnonzero(~np.isin(given, known)))
 
 

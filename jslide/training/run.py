@@ -15,11 +15,12 @@ from scipy.sparse import csr_matrix
 
 from jslide.config.keys import KEYS
 from jslide.data.dataset import take_rows
+from jslide.data.schema import Schema
 from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, from_saved
 from jslide.inference.neighbours import kept_rows
-from jslide.saved.folder import read_model
+from jslide.saved.parts import Saved
 from jslide.training import folder, picture
 from jslide.training.job import Job, train
 from jslide.training.pauses import stop_requests
@@ -41,7 +42,7 @@ def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
         with ThreadPoolExecutor(2) as pool:
             saving = pool.submit(model.save, job.out, overwrite=True)
             if jax.process_index() == 0:
-                pool.submit(_draw, progress, job.out / folder.PICTURE)
+                pool.submit(_draw, progress, model, job.out / folder.PICTURE)
             if jax.process_count() > 1:  # every process must start its programs in the same order
                 saving.result()
             result = _score(model, job, exclude, progress)
@@ -59,20 +60,22 @@ def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
     )
 
 
-def rescore(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
+def rescore(job: Job, saved: Saved, exclude: csr_matrix | None) -> dict[str, Any]:
     """For resuming a run that had finished."""
     assert job.out
-    model = from_saved(saved := read_model(job.out))
+    model = from_saved(saved)
     _, changes = inherit_settings(job.config, model.settings, unset=KEYS)
     counts = np.bincount(job.data.labels.indices, minlength=job.data.labels.shape[1])
-    if job.earlier:  # rehearsed rows were counted too
+    if trained_on := saved.part("sources"):
+        is_same = trained_on.config == job.sources
+    elif job.earlier:  # rehearsed rows were counted too
         is_same = counts.shape == model.label_counts.shape and bool((counts <= model.label_counts).all())
     elif kept := kept_rows(saved):
         is_text = job.schema.featurizer is not None
         is_same = describe_data(kept, is_text) == describe_data(job.data, is_text)
     else:
         is_same = np.array_equal(counts, model.label_counts)
-    if not is_same:
+    if not (is_same and _names(model.schema) == _names(job.schema)):
         changes.insert(0, "other training data")
     if changes:
         raise ConfigError(
@@ -81,6 +84,10 @@ def rescore(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
         )
     logger.info(f"The run in {job.out} has finished already.")
     return _score(model, job, exclude, None)
+
+
+def _names(schema: Schema) -> tuple[list[str], list[str]]:
+    return list(schema.label_names or ()), list(schema.featurizer.vocabulary if schema.featurizer else ())
 
 
 def _score(model: Model, job: Job, exclude: csr_matrix | None, progress: Progress | None) -> dict[str, Any]:
@@ -101,8 +108,8 @@ def _score(model: Model, job: Job, exclude: csr_matrix | None, progress: Progres
     return {**evaluate(model, take_rows(job.data, rows)), "scored": "training rows"}
 
 
-def _draw(progress: Progress, path: Path) -> None:
+def _draw(progress: Progress, model: Model, path: Path) -> None:
     try:
-        picture.draw(progress.history, path)
+        picture.draw(progress.history, model.precision_curve, path)
     except OSError as error:  # never worth a finished run
         logger.warning(f"Cannot draw {path}: {error}")

@@ -49,10 +49,12 @@ class Trainer:
 
     def step(self, state: TrainState, totals: Totals, sampler: Any, feed: Feed) -> tuple[TrainState, Totals]:
         network = self.network(state, sampler)
-        (inputs, targets), rate = self.layout.batch(feed, network.head.steps)
+        (inputs, targets, exclude), rate = self.layout.batch(feed, network.head.steps)
 
         def loss(network: Network) -> tuple[jax.Array, Any]:
-            return network.head.loss(network.encoder(inputs), targets, label_encoder=network.label_encoder)
+            return network.head.loss(
+                network.encoder(inputs), targets, exclude=exclude, label_encoder=network.label_encoder
+            )
 
         (value, update), grads, table_grads = value_and_grads(loss, network)
         network.head.update(update, *table_grads.pop(network.head.table, ()), rate_scale=rate)

@@ -13,6 +13,7 @@ from scipy.sparse import csr_matrix
 
 from jslide.inference.device.backend import DeviceBackend
 from jslide.inference.metrics import Scorer
+from jslide.inference.ranking import top_scores
 from jslide.nn.network import Network
 from jslide.nn.variables import TrainingState
 from jslide.training.feed import Examples
@@ -54,7 +55,8 @@ def has_stalled(scores: Sequence[float], patience: int) -> bool:
 def score(network: Network, data: Examples) -> dict[str, Any]:
     """The metrics of each epoch's line, or nothing if a score is not finite."""
     found, scorer = DeviceBackend(network, {}).score(data.inputs, 8), Scorer((1, 3, 5), np.zeros(1), 1)
-    scorer.add(found.ids, data.labels)
+    is_own = found.ids == (-1 if data.exclude is None else data.exclude)
+    scorer.add(top_scores(found.ids, np.where(is_own, -np.inf, found.logits), None, 5)[0], data.labels)
     is_finite = found.finite.all() and (found.logits < np.inf).all()
     return {key: round(scorer.result()[key], 4) for key in ("p@1", "p@3", "p@5", METRIC) if is_finite}
 

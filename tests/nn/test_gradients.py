@@ -43,7 +43,7 @@ def compare(sampler, loss, scale, use_bias, positives, targets, in_chunks=False)
         active = sampler.sample(sampler.build(key, table), key, hidden, positives, mask)
         objective = Objective(LOSSES[loss], 0.0, scale, LABELS, in_chunks=in_chunks)
         weights = Weights(table, bias if bias is None else bias[:, None])
-        given = Targets(positives, jnp.ones(len(hidden)), jnp.ones(len(hidden)))
+        given = Targets(positives, jnp.ones(len(hidden)), jnp.ones(len(hidden)), positives)
         (value, of_weights), hidden_grad = jax.value_and_grad(
             lambda hidden: objective(weights, Inputs(hidden, None, None), active, given), has_aux=True
         )(hidden)

@@ -76,6 +76,22 @@ def test_binary_cross_entropy_is_the_dense_one(dense):
         jax.eval_shape(lambda: head.loss(hidden, targets, loss=jslide.LogitLoss(lambda z, *_: z.sum())))
 
 
+def test_excluded_labels_are_not_a_row_s_negatives(dense, backend):
+    head, hidden = dense.head(loss=jslide.softmax_loss), dense.x @ dense.kernel
+    exclude = np.stack(
+        [(dense.y + 1) % 37, np.where(dense.y % 2, dense.y, -1)], axis=1
+    )  # a true one stays true
+
+    def plain(hidden, table):
+        logits = dense.logits(hidden, table) - 1e9 * jax.nn.one_hot(exclude[:, 0], 37)
+        return dense.entropy(logits, dense.y).mean()
+
+    ours = jax.value_and_grad(lambda hidden: head.loss(hidden, dense.y, exclude=exclude), has_aux=True)
+    (value, update), grad = jax.jit(ours)(hidden)
+    wanted = jax.jit(jax.value_and_grad(plain, (0, 1)))(hidden, dense.table)
+    dense.assert_close((value, grad, to_dense(37, update.table)), wanted)
+
+
 def mean_partition(head, hidden, y, **options):
     """The sum of exp(logit) over the negatives, as the head estimates it, over many steps."""
     total = jslide.LogitLoss(lambda logits, _, weights: jnp.sum(weights * jnp.exp(logits), axis=1))

@@ -50,10 +50,11 @@ class DeviceBackend:
         self._shards, self._lock = head.shards, threading.RLock()
         self._turn = contextlib.nullcontext() if self._shards.mesh is None else _mesh_lock
         self._tables: tuple[Shortlister, Any] | None = None
+        self.labels = head.labels
         network = network.for_scoring()
         self._encoder = nnx.split(network.encoder)
         with self._turn:
-            self.index = _with_rounded_copy(head.index(network.label_encoder))
+            self.index = _with_rounded_copy(head.index(network.compiled_label_encoder()))
 
     @classmethod
     def from_parts(cls, parts: Sequence[Part], settings: Mapping[str, Any], devices: int) -> DeviceBackend:

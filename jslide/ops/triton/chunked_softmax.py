@@ -11,7 +11,9 @@ from jslide.ops.softmax import NOTHING
 from jslide.ops.sparse import PAD, SparseRows
 from jslide.ops.triton.launch import launch, load, store
 from jslide.ops.triton.logit_tiles import Tiling
-from jslide.ops.triton.product import STAGES, WARPS
+from jslide.ops.triton.product import STAGES
+
+_WARPS = 4  # leaves room for two programs on a multiprocessor, so that one multiplies while the other sums
 
 
 def logsumexp(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows) -> jax.Array:
@@ -25,7 +27,7 @@ def logsumexp(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positive
         )
 
     out = jax.ShapeDtypeStruct((tiling.counts[1], len(hidden)), jnp.float32)
-    call = launch(kernel, "negatives_logsumexp", tiling.grid, out, warps=WARPS, stages=STAGES)
+    call = launch(kernel, "negatives_logsumexp", tiling.grid, out, warps=_WARPS, stages=STAGES)
     return jax.nn.logsumexp(call(hidden, labels, offsets, positives.ids, positives.offsets), axis=0)
 
 
@@ -45,7 +47,7 @@ def softmax(
         store(refs[-1], rows[:, None], columns[None, :], value=cells)
 
     out = jax.ShapeDtypeStruct((len(hidden), len(labels)), labels.dtype)
-    call = launch(kernel, "negatives_softmax", tiling.grid, out, warps=WARPS, stages=STAGES)
+    call = launch(kernel, "negatives_softmax", tiling.grid, out, warps=_WARPS, stages=STAGES)
     return call(totals, factors, hidden, labels, offsets, positives.ids, positives.offsets)
 
 

@@ -1,0 +1,160 @@
+"""What the labels mean, as features like the rows', and which rows are labels themselves."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.compute as pc
+from scipy import sparse
+
+from jslide.data.dataset import Dataset
+from jslide.data.schema import Schema
+from jslide.data.tfidf import with_terms
+from jslide.data.words import count_terms, positions_in
+from jslide.errors import DataError, counted
+from jslide.io.label_texts import LabelTexts, read_label_texts
+from jslide.io.matrices import make_csr, with_width
+from jslide.io.options import ReadOptions
+from jslide.io.pairs import is_binary, read_matrix
+
+logger = logging.getLogger("jslide")
+
+Meanings = LabelTexts | sparse.csr_matrix | str  # or "auto", or "none"
+
+
+def read_meanings(path: str, schema: Schema, options: ReadOptions) -> Meanings:
+    if schema.featurizer:
+        if is_binary(path, ReadOptions()):
+            raise DataError("the rows are text, so the labels need text too, and not a matrix.", path)
+        return read_label_texts(path, options)
+    try:
+        return read_matrix(path, replace(options, format="auto"))[0]
+    except DataError as error:
+        need = "The rows are numbered features, so the labels need a matrix of the same features."
+        raise DataError(f"{error.cause} {need}", path, error.line) from None
+
+
+def with_meanings(
+    data: Dataset, schema: Schema, meanings: Meanings, earlier: sparse.csr_matrix | None = None
+) -> tuple[Dataset, Schema]:
+    """`data` with its `label_features`, and both with any labels and terms that only those have.
+
+    A label that is given no meaning keeps any that it has in `earlier`, the features of a model before.
+    """
+    if isinstance(meanings, LabelTexts):
+        schema, texts = _matched(meanings, schema)
+        schema, features = _from_texts(texts, schema)
+    elif not isinstance(meanings, str):
+        schema, features = _from_matrix(meanings, schema)
+    elif meanings == "auto" and _names_are_words(schema):
+        logger.info("The labels' names share words with the rows, so they serve as their text.")
+        has_text = np.zeros(0) if earlier is None else np.diff(earlier.indptr)
+        names = [
+            "" if i < len(has_text) and has_text[i] else n for i, n in enumerate(schema.label_names or ())
+        ]
+        schema, features = _from_texts(names, schema)
+    else:
+        features = None
+    if earlier is not None and not (isinstance(meanings, str) and meanings == "none"):
+        features = _filled(features, earlier, schema)
+    sizes = {
+        "features": with_width(data.features, schema.features),
+        "labels": with_width(data.labels, schema.labels),
+    }
+    data = replace(data, **sizes, label_features=features)
+    return data, replace(schema, rows_are_labels=_rows_are_labels(data, schema))
+
+
+def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
+    """The schema with the labels that no row has, and a text for each of its labels."""
+    known, names = schema.label_ids, given.names
+    if names is None:
+        if odd := next((name for name in known if not name.isdecimal()), None):
+            raise DataError(
+                f"it names no labels, so its order must be that of their numbers, but one is called {odd!r}. "
+                "Give a table with the columns label and text.",
+                given.source,
+            )
+        if (last := max(map(int, known))) >= len(given.texts):
+            cause = f"it has {counted(len(given.texts), 'text')}, but the labels go up to {last}, from 0."
+            raise DataError(f"{cause} Give each label a line, which may be blank.", given.source)
+        names = list(map(str, range(len(given.texts))))
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"the label {repeated[0]!r} is given twice. Join its texts in one row.", given.source)
+    if not (text_of := dict(zip(names, given.texts, strict=True))).keys() & known.keys():
+        found = f"such as {names[0]!r}" if names else "since it is empty"
+        raise DataError(
+            f"none of its labels, {found}, is in the training data, which has {next(iter(known))!r}. "
+            "Spell them alike.",
+            given.source,
+        )
+    new, lacking = [name for name in names if name not in known], len(known.keys() - text_of.keys())
+    logger.info(
+        f"{given.source}: text for {counted(len(names), 'label')}, of which {len(new):,} have no training row. "
+        f"{lacking:,} more have no text."
+    )
+    if new:
+        schema = replace(schema, labels=len(known) + len(new), label_names=[*known, *new])
+    return schema, [text_of.get(name, "") for name in (*known, *new)]
+
+
+def _from_texts(texts: list[str], schema: Schema) -> tuple[Schema, sparse.csr_matrix]:
+    if schema.featurizer is None:
+        raise DataError(
+            "the rows are numbered features, so label_text must be a matrix of the same features."
+        )
+    counts = schema.featurizer.count(texts)
+    featurizer = with_terms(schema.featurizer, counts.names)
+    schema = replace(schema, featurizer=featurizer, features=len(featurizer.vocabulary))
+    return schema, featurizer.from_counts(counts, {})
+
+
+def _from_matrix(matrix: sparse.csr_matrix, schema: Schema) -> tuple[Schema, sparse.csr_matrix]:
+    labels, features = matrix.shape[0], max(matrix.shape[1], schema.features)
+    if schema.featurizer:
+        raise DataError("the rows are text, so label_text must map labels to their text.")
+    if labels < schema.labels or (schema.label_names and labels > schema.labels):
+        raise DataError(
+            f"the label features have {labels:,} rows, but there are {schema.labels:,} labels. Give each a row."
+        )
+    declared = schema.declared and (features, labels) == (schema.features, schema.labels)
+    return replace(schema, features=features, labels=labels, declared=declared), with_width(matrix, features)
+
+
+def _filled(
+    features: sparse.csr_matrix | None, earlier: sparse.csr_matrix, schema: Schema
+) -> sparse.csr_matrix:
+    offsets = np.pad(earlier.indptr, (0, schema.labels - earlier.shape[0]), "edge")
+    kept = make_csr(earlier.data, earlier.indices, offsets, schema.features)
+    if features is None:
+        return kept
+    rows = np.arange(schema.labels) + schema.labels * (np.diff(features.indptr) == 0)
+    return sparse.vstack([features, kept], "csr")[rows]
+
+
+def _names_are_words(schema: Schema) -> bool:
+    """Whether most share a word with the rows. Numbers do not count, nor a prefix that most names have."""
+    if not (schema.featurizer and schema.label_names):
+        return False
+    counts, words = count_terms(list(schema.label_names), 1, schema.featurizer.word_rule)
+    is_usual = np.bincount(counts.indices, minlength=len(words)) > max(schema.labels / 2, 1)
+    is_number = pc.utf8_is_numeric(words).to_numpy(zero_copy_only=False)
+    is_shared = (positions_in(words, schema.featurizer.vocabulary) >= 0) & ~is_usual & ~is_number
+    return 2 * np.count_nonzero(counts @ is_shared.astype(np.float32)) > schema.labels
+
+
+def _rows_are_labels(data: Dataset, schema: Schema) -> bool:
+    """Ids may match labels by chance, as numbers do. Then few match, or rows have the labels that they name."""
+    own = replace(schema, rows_are_labels=True).own_labels(data.row_ids)
+    if own is None or 100 * len(rows := np.flatnonzero(own >= 0)) <= len(own):
+        return schema.rows_are_labels
+    if 10 * (true := np.count_nonzero(data.labels[rows, own[rows]])) > len(rows):
+        logger.info(f"The ids of {counted(true, 'row')} name their own labels, so ids exclude no label.")
+        return False
+    logger.info(
+        f"The ids of {counted(len(rows), 'row')} name a label. No row will get the label that it names."
+    )
+    return True

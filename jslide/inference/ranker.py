@@ -1,0 +1,100 @@
+"""Scores a shortlist with small networks that were fitted on held-out rows. A score is calibrated log-odds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from jslide.inference.decisions import Curve
+from jslide.inference.ranking import padded_size, top_scores
+from jslide.inference.requests import Rows
+from jslide.inference.shortlist import NETWORK_LABELS, Shortlist
+from jslide.inference.signals import signals_of
+from jslide.io.parallel import ordered_map
+from jslide.saved.parts import Part, Saved
+
+# A model with neighbours has both, so that it can be loaded without them.
+KINDS = {True: "ranker", False: "ranker_without_neighbours"}
+_GAP = 0.01  # in log-odds, between the last label on the shortlist and the first off it
+
+
+def log_odds(xp: Any, weights: Mapping[str, Any], features: Any) -> Any:
+    """[members, n] for standardised [n, features], or a set for each member. `xp` is NumPy, or JAX's."""
+    hidden = xp.maximum(features @ weights["kernel_0"] + weights["bias_0"], 0)
+    hidden = xp.maximum(hidden @ weights["kernel_1"] + weights["bias_1"], 0)
+    return (hidden @ weights["kernel_2"] + features @ weights["direct"] + weights["bias_2"])[..., 0]
+
+
+def ranker_part(signals: Sequence[str], weights: Mapping[str, np.ndarray], curve: Curve) -> Part:
+    """`weights` are those of `log_odds`, and the "means" and "factors" that standardise features."""
+    arrays = dict(weights) | {f"curve_{name}": array for name, array in curve._asdict().items()}
+    return Part(KINDS["neighbours" in signals], {"signals": list(signals)}, arrays)
+
+
+class Ranker:
+    """Labels that are off the shortlist follow it, in the network's order."""
+
+    def __init__(self, part: Part, signals: Mapping[str, Any]) -> None:
+        self._signals = [signals[name] for name in part.config["signals"]]
+        self._weights = {name: np.asarray(array) for name, array in part.arrays.items()}
+        self.curve: Curve | None = Curve(*(self._weights[f"curve_{name}"] for name in Curve._fields))
+
+    @classmethod
+    def of(cls, saved: Saved) -> Ranker | None:
+        if not any(map(saved.part, KINDS.values())):
+            return None
+        signals = signals_of(saved)
+        return cls(saved.needed(KINDS["neighbours" in signals]), signals)
+
+    def best(self, rows: Rows, backend: Any, k: int, fetch: int, search: str, probabilities: bool) -> Any:
+        """The ids and scores of each row's best `k`. `fetch` of the network's best are enough to find them."""
+        shortlist, scores = self._judge(rows, backend, search)
+        ids = shortlist.ids
+        if fetch > NETWORK_LABELS:
+            found = backend.score(rows.inputs, fetch, search=search)
+            more = _with_listed(shortlist, -np.inf, found.ids, _following(shortlist, scores, found.logits))
+            ids, scores = np.hstack([ids, found.ids]), np.hstack([scores, more])
+        ids, scores = top_scores(ids, scores, rows.banned, k)
+        return ids, special.expit(scores) if probabilities else scores
+
+    def probabilities(self, rows: Rows, backend: Any, ids: np.ndarray | None) -> np.ndarray:
+        """Of `ids` [rows, n], with 0 for -1, or of all labels."""
+        shortlist, scores = self._judge(rows, backend, "exact")
+        if ids is None:
+            found, listed = _following(shortlist, scores, backend.logits(rows.inputs)), shortlist.ids >= 0
+            found[np.nonzero(listed)[0], shortlist.ids[listed]] = scores[listed]
+            return special.expit(found)
+        padded = np.pad(ids, ((0, 0), (0, padded_size(count := ids.shape[1]) - count)), constant_values=-1)
+        logits = backend.score(rows.inputs, wanted=padded).wanted_logits[:, :count]
+        return special.expit(_with_listed(shortlist, scores, ids, _following(shortlist, scores, logits)))
+
+    def _judge(self, rows: Rows, backend: Any, search: str) -> tuple[Shortlist, np.ndarray]:
+        shortlist = Shortlist.of(
+            rows, [signal.read(rows.features, backend) for signal in self._signals], backend, search
+        )
+
+        def judge(block: slice) -> np.ndarray:
+            features = (shortlist.features(block) - self._weights["means"]) * self._weights["factors"]
+            return log_odds(np, self._weights, features).mean(axis=0)
+
+        scores, blocks = np.full(shortlist.ids.shape, -np.inf, np.float32), list(shortlist.blocks())
+        scores[shortlist.ids >= 0] = (
+            np.concatenate(list(ordered_map(judge, blocks))) if blocks[1:] else judge(blocks[0])
+        )
+        return shortlist, scores
+
+
+def _following(shortlist: Shortlist, scores: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """The scores of labels with these logits, were they off the shortlist."""
+    last = np.where(shortlist.ids < 0, 0, scores).min(axis=1, keepdims=True)
+    return last - np.float32(_GAP) + np.minimum(logits - shortlist.cutoff, 0)
+
+
+def _with_listed(shortlist: Shortlist, listed: Any, ids: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`others`, the values of `ids`, but with those of `listed` for the labels on the shortlist."""
+    for own, value in zip(shortlist.ids.T, np.broadcast_to(listed, shortlist.ids.shape).T, strict=True):
+        np.copyto(others, value[:, None], where=(ids == own[:, None]) & (ids >= 0))
+    return others
