@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 import itertools
@@ -148,6 +149,7 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
         return rows
 
     period = -(-config.rebuild_rows // config.batch_size)
+    concurrent.futures.wait(engine.launches.values())
     run(period + 1)
     compiled = time.perf_counter()
     run(period)

@@ -24,7 +24,7 @@ from jslide.inference.ranker import KINDS, Ranker
 from jslide.inference.ranking import VoteRanking, padded_size
 from jslide.inference.requests import Rows, as_exclusions, as_label_ids, check_k, check_search
 from jslide.io.arrays import as_features
-from jslide.io.matrices import keep_values, make_csr, rows_between, with_width
+from jslide.io.matrices import keep_values, make_csr, rows_between, unit, with_width
 from jslide.saved import folder as model_folder
 from jslide.saved import format_1
 from jslide.saved.parts import Saved
@@ -259,7 +259,7 @@ class Model:
         for rows in self._blocks(features, own, None, head["width"]):
             hidden = self._backend.encode(rows.inputs)
             result[rows.numbers, : head["width"]] = (
-                hidden if head["scale"] is None else head["scale"] * _unit(hidden)
+                hidden if head["scale"] is None else head["scale"] * unit(hidden)
             )
         return result
 
@@ -277,7 +277,7 @@ class Model:
         result = np.empty((len(table), width + head["use_bias"]), np.float32)
         for first in range(0, len(table), step := max(_BLOCK_VALUES // width, 1)):
             part = table[first : first + step].astype(np.float32)
-            result[first : first + step, :width] = part if head["scale"] is None else _unit(part)
+            result[first : first + step, :width] = part if head["scale"] is None else unit(part)
         if head["use_bias"]:
             result[:, width] = self._to_host(self._head.arrays["label_bias"])[wanted]
         return result
@@ -400,7 +400,3 @@ def from_saved(saved: Saved, devices: int = 1, neighbours: int | None = None, ra
         model._devices = int(devices)
         _ = model._backend  # too many devices are refused now
     return model
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-12)

@@ -149,13 +149,13 @@ class Voters:
 
     def bonuses(self, features: csr_matrix, backend: Any) -> csr_matrix:
         """[rows, labels], by the rule."""
-        blocks = self.map_nearest(self._tally, features, backend)
+        blocks = self.map_nearest(lambda _, *given: self._tally(*given), features, backend)
         return blocks[0] if len(blocks) == 1 else vstack(blocks)
 
     def map_nearest(
-        self, function: Callable[[csr_matrix, csr_matrix], Result], features: csr_matrix, backend: Any
+        self, function: Callable[[slice, csr_matrix, csr_matrix], Result], features: csr_matrix, backend: Any
     ) -> list[Result]:
-        """`function(queries, their nearest rows)` for each block of `features`.
+        """`function(slice, its rows, their nearest rows)` for each block of `features`.
 
         The search moves to the back end's device once it has been asked for many rows.
         """
@@ -168,10 +168,13 @@ class Voters:
         block, threads = (device.block, _DEVICE_THREADS) if device else (self._block, MAX_THREADS)
 
         def count(start: int) -> Result:
-            queries = rows_between(features, start, min(start + block, rows))
+            some = slice(start, min(start + block, rows))
+            queries = rows_between(features, some.start, some.stop)
             if device:
-                return function(queries, device.nearest_rows(queries))
-            return function(queries, nearest_rows(self._index, self.rows.features, queries, *self._sizes))
+                return function(some, queries, device.nearest_rows(queries))
+            return function(
+                some, queries, nearest_rows(self._index, self.rows.features, queries, *self._sizes)
+            )
 
         return [count(0)] if rows <= block else list(ordered_map(count, range(0, rows, block), threads))
 

@@ -73,7 +73,7 @@ class Ranker:
 
     def _judge(self, rows: Rows, backend: Any, search: str) -> tuple[Shortlist, np.ndarray]:
         shortlist = Shortlist.of(
-            rows, [signal.read(rows.features, backend) for signal in self._signals], backend, search
+            rows, [signal.read(rows, backend) for signal in self._signals], backend, search
         )
 
         def judge(block: slice) -> np.ndarray:

@@ -43,7 +43,7 @@ class Shortlist(NamedTuple):
         # An empty place takes the label of its row's first rank, which changes no largest value.
         ids = np.where(listed, ids, np.take_along_axis(ids, logits.argmax(axis=1)[:, None], axis=1).clip(0))
         values = [logits, *(column for each in self.evidence for column in each.at(rows, ids))]
-        values = np.stack(values, axis=1, dtype=np.float32)
+        values = np.stack(np.broadcast_arrays(*values), axis=1, dtype=np.float32)
         row_of, totals = np.nonzero(listed)[0], special.logsumexp(logits, axis=1)
         own = values.transpose(0, 2, 1)[listed]
         ranked = own[:, 0] - totals[row_of], np.log1p(ranks[listed])

@@ -39,6 +39,11 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def column_counts(matrix: csr_matrix) -> np.ndarray:
+    """The rows that store each column."""
+    return np.bincount(matrix.indices, minlength=matrix.shape[1])
+
+
 def row_of(matrix: csr_matrix, position: int | np.integer) -> int:
     """The row that holds the stored value at `position`."""
     return int(np.searchsorted(matrix.indptr, position, side="right")) - 1
@@ -132,3 +137,8 @@ class RowStack:
 
     def finish(self, width: int) -> csr_matrix:
         return make_csr(self._values.finish(), self._ids.finish(), offsets_of(self._lengths.finish()), width)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    """Dense rows at length 1. Zeros stay so."""
+    return vectors / np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-12)

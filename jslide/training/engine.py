@@ -21,8 +21,8 @@ from jslide.training.feed import BatchLayout, Epoch, Examples, Feed, Feeder
 from jslide.training.step import Totals, Trainer, TrainState
 
 _FEEDS_AHEAD = 4  # of data that is not resident. One thread gathers rows more slowly than a card uses them
-_LAUNCH_STEPS, _LONG_RUN_STEPS = 8, 5000  # a shorter run does not repay compiling a second program
-UNROLL = 1
+_LAUNCH_STEPS, _UNROLLED = 8, 4
+_LONG_RUN_STEPS = 5000  # a shorter run does not repay tracing a second program
 
 
 class _Prepared(NamedTuple):
@@ -71,7 +71,7 @@ class Engine:
         example = self._feeder.timed(self._feeder.feed(epoch, range(1)), epoch, 0, (0, 0))
         many = launch_steps(config, len(data.labels.indptr) // self.trainer.layout.size)
         self.launches = {
-            n: self._pool.submit(step.lower(shapes, tables, example, n).compile) for n in {1, many}
+            n: self._pool.submit(step.lower(shapes, tables, example, n).compile) for n in sorted({1, many})
         }
 
     def start(self, network: Network) -> None:
@@ -131,7 +131,6 @@ class Engine:
         """
         epoch, segments, first = self.prepare_epoch(rows, number, steps_done).result()
         self._upcoming, waits = None, not self.shards.can_queue
-        programs = {count: launch.result() for count, launch in self.launches.items()}
         if not steps_done:
             state, totals, _ = self.get()
             self.leaves = jax.tree.leaves((state, totals._replace(loss=self.shards.put(np.float32(0)))))
@@ -149,11 +148,11 @@ class Engine:
             # Not sooner: its thread competes with this one, so the devices should have work queued.
             prepare_at, step = None if later else steps[len(steps) // 2], steps.start
             while step < steps.stop:
-                count = max(programs)
+                count = self._launch_size()
                 if step + count > steps.stop or self._due(rows_seen, bounds[step + count - 1] - bounds[step]):
                     count = 1
                 self.leaves, size = (
-                    programs[count](self.leaves, self.tables, feed),
+                    self.launches[count].result()(self.leaves, self.tables, feed),
                     bounds[step + count] - bounds[step],
                 )
                 if due := self._due(rows_seen, size):
@@ -164,6 +163,11 @@ class Engine:
                     jax.block_until_ready((self.leaves, self.tables))
                 step, rows_seen = step + count, rows_seen + size
                 yield size
+
+    def _launch_size(self) -> int:
+        """Single steps run while the longer program compiles, unless other processes must keep in step."""
+        most = max(self.launches)
+        return most if self.launches[most].done() or jax.process_count() > 1 else 1
 
     def _due(self, rows_seen: int, more: int) -> str | None:
         """What falls due for the hash tables within the next `more` rows."""
@@ -198,7 +202,7 @@ def jitted(
         if count == 1:
             return step(leaves, tables, feed)
         return jax.lax.fori_loop(
-            0, count, lambda _, leaves: step(leaves, tables, feed), leaves, unroll=UNROLL
+            0, count, lambda _, leaves: step(leaves, tables, feed), leaves, unroll=_UNROLLED
         )
 
     def rebuild(leaves: list[Any], tables: list[Any]) -> list[jax.Array]:

@@ -13,7 +13,7 @@ from jslide.training.validation import hold_out
 LEAST_ROWS = 500  # that have labels. With fewer, a ranker would learn mostly noise
 REFIT_SHARE = 0.02  # holding out more of the rows than this costs accuracy that a last pass on all wins back
 _MOST_FOLDS = 5
-_RUN_ROWS, _LEAST_RUNS, _MORE_UNSEEN = 32, 50, 0.05
+_RUN_ROWS, _LEAST_RUNS, _MORE_UNSEEN = 80, 50, 0.05
 _HIDDEN_SHARE = 0.02  # of the rows, which leave a pass with the labels that it is not to see
 
 

@@ -22,29 +22,22 @@ from jslide.data.batches import network_inputs
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError
-from jslide.inference.device.backend import DeviceBackend
 from jslide.inference.model import Model, from_saved
-from jslide.inference.neighbours import keep_rows
-from jslide.inference.ranker import KINDS
-from jslide.inference.requests import Rows
-from jslide.inference.signals import signals_of
-from jslide.inference.signals.label_text import label_text_part
-from jslide.io.matrices import make_csr
+from jslide.io.matrices import column_counts, make_csr
 from jslide.lsh.full import FullSampler
 from jslide.nn.network import Network
 from jslide.ops import processes
 from jslide.ops.backend import runnable, use_backend
 from jslide.saved.parts import Part, Saved, counts_part, scaling_part
-from jslide.training import memory, ranker, resuming, retraining
+from jslide.training import memory, resuming, retraining
 from jslide.training.blueprint import Blueprint
+from jslide.training.calibration import Calibration
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
 from jslide.training.feed import Examples
-from jslide.training.folds import LEAST_ROWS, Fold, plan_folds
 from jslide.training.loop import Loop, Task
 from jslide.training.progress import Progress
 from jslide.training.report import Report
-from jslide.training.retraining import TrainingSet
 
 logger = logging.getLogger("jslide")
 
@@ -114,7 +107,7 @@ def _train(job: Job, report: Report) -> tuple[Model, Progress]:
     def new_network(trained_on: np.ndarray) -> Network:
         network = blueprint.build(config.seed)
         if data.label_features is not None:
-            has_rows = _label_counts(data.labels[trained_on]) > 0
+            has_rows = column_counts(data.labels[trained_on]) > 0
             has_rows[np.flatnonzero(job.earlier.label_counts) if job.earlier else []] = True
             network.encoder.load_texts(network_inputs(data.label_features, **scaling.config), has_rows)
         if job.earlier:
@@ -124,71 +117,30 @@ def _train(job: Job, report: Report) -> tuple[Model, Progress]:
     def facts() -> dict[str, object]:
         return {"sources": job.sources, "unset": resuming.unset_keys(job.config)}
 
-    def fold_model(fold: Fold) -> Saved:
-        """All but the network. To it, the held rows are as new rows will be."""
-        weights = np.zeros(data.labels.shape[0], bool)
-        weights[fold.rows] = True
-        counts = counts_part(_label_counts(data.labels[fold.rows]), len(fold.rows))
-        return Saved([counts, *keep_rows(data, config.neighbours, weights), *texts], job.schema, {})
-
-    def study(network: Network, fold: Fold) -> ranker.Study:
-        saved, held = first.result() if fold is folds[0] else fold_model(fold), examples.take(fold.held)
-        own = np.full(len(fold.held), -1) if held.exclude is None else held.exclude[:, 0]
-        asked = Rows(data.features[fold.held], held.inputs, own, None, fold.held)
-        return ranker.study(saved, DeviceBackend(network, {}), asked, data.labels[fold.held])
-
-    texts = [] if data.label_features is None else [label_text_part(data.label_features)]
-    folds, refits = _folds(config, rows, job.earlier)
     valid = _examples(job.valid, config, job.schema) if job.valid else None
     test = _examples(job.test, config, job.schema) if job.test and config.test_each_epoch else None
-    control = job.out, job.resume, job.should_stop
-    task = Task(
-        config, new_network, examples, facts, valid, test, rows.fresh_rows, *control, folds, refits, study
-    )
-    loop = Loop(task, engine, report, began)
-    logger.info(_describe(config, data, engine))
-    with ThreadPoolExecutor(1, thread_name_prefix="jslide-vote") as pool:  # the vote needs no weights
-        first = pool.submit(lambda: fold_model(folds[0]) if folds and not loop.studies else None)
-        vote = pool.submit(keep_rows, data, config.neighbours, rows.row_weights)
+    with ThreadPoolExecutor(1, thread_name_prefix="jslide-index") as pool:
+        calibration = Calibration(config, rows, examples, job.schema, job.earlier, pool)
+        control = (
+            job.out,
+            job.resume,
+            job.should_stop,
+            calibration.folds,
+            calibration.refits,
+            calibration.study,
+        )
+        task = Task(config, new_network, examples, facts, valid, test, rows.fresh_rows, *control)
+        loop = Loop(task, engine, report, began)
+        logger.info(_describe(config, data, engine))
         parts = loop.run().to_parts()
     parts[1].arrays["label_table"] = parts[1].arrays["label_table"].astype(config.weights_dtype)
     if job.earlier and rows.earlier_share:
-        parts = retraining.averaged(parts, job.earlier, rows.earlier_share, _label_counts(data.labels))
-    parts += [scaling, counts_part(rows.label_counts(), rows.rows), *vote.result(), *texts]
+        parts = retraining.averaged(parts, job.earlier, rows.earlier_share, column_counts(data.labels))
+    parts += [scaling, counts_part(rows.label_counts(), rows.rows)]
     parts += [Part("sources", job.sources, {})] if job.out else []  # for --resume, once the run has finished
     saved = Saved(parts, job.schema, dataclasses.replace(config, devices=None).settings())
-    saved = _with_ranker(saved, loop, job.earlier)
-    return from_saved(ranker.with_curve_of(saved, job.valid) if job.valid else saved), loop.progress
-
-
-def _folds(config: Config, rows: TrainingSet, earlier: Saved | None) -> tuple[list[Fold], bool]:
-    """Rows that an earlier model has seen cannot be held out, and a few new ones are no sample of all."""
-    labels, fresh = rows.data.labels, rows.fresh_rows
-    if not config.ranker or (earlier and (fresh is None or 2 * len(fresh) < labels.shape[0])):
-        return [], False
-    among = np.arange(labels.shape[0]) if fresh is None else fresh
-    return plan_folds(
-        labels, config, among, hides_labels=rows.data.label_features is not None and not earlier
-    )
-
-
-def _with_ranker(saved: Saved, loop: Loop, earlier: Saved | None) -> Saved:
-    """With the ranker that the folds give; or else an earlier model's, if that has the same signals."""
-    began, rankers = time.perf_counter(), []
-    if loop.studies:
-        rankers = ranker.fit_rankers(loop.studies, loop.config.seed)
-        loop.progress.seconds["ranker"] += time.perf_counter() - began
-    elif loop.config.ranker:
-        names = list(signals_of(saved))
-        rankers = [part for part in (earlier.parts if earlier else ()) if part.kind in KINDS.values()]
-        if not any(part.config["signals"] == names for part in rankers):
-            rankers, kind = [], "new rows, and most of all rows new" if earlier else "labelled rows"
-            logger.info(f"The model's probabilities are not calibrated: a ranker takes {LEAST_ROWS} {kind}.")
-    return saved._replace(parts=saved.parts + rankers)
-
-
-def _label_counts(labels: csr_matrix) -> np.ndarray:
-    return np.bincount(labels.indices, minlength=labels.shape[1])
+    with loop.clock("ranker"):
+        return from_saved(calibration.finish(saved, loop.studies, job.valid)), loop.progress
 
 
 def _examples(

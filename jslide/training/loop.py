@@ -90,8 +90,7 @@ class Loop:
         # Once, here, so that compiling them is not counted as evaluation.
         self._check_weights()
         self._evaluate(self.watched)
-        for launch in engine.launches.values():
-            launch.result()
+        engine.launches[1].result()
         self.progress.seconds["compile"] += time.perf_counter() - began
         self.pauses = Pauses(self.config.checkpoint_seconds if task.out else 0, task.should_stop)
 
@@ -103,7 +102,7 @@ class Loop:
                 self._epochs()
                 network = self._finished()
                 if not progress.refitting and self.task.folds:
-                    with self._clock("ranker"):
+                    with self.clock("ranker"):
                         self.studies.append(self.task.study(network, self.task.folds[progress.fold]))
                 if progress.refitting or len(self.passes) == 1:
                     return network
@@ -164,7 +163,7 @@ class Loop:
     def _epochs(self) -> None:
         progress, is_due, rows = self.progress, self.pauses.is_due, self._epoch_rows()
         while progress.epoch < progress.last_epoch:
-            with self._clock("train"):
+            with self.clock("train"):
                 first_step = self.engine.steps - progress.steps
                 rates = epoch_rates(self.config, progress)
                 for size in self.engine.run_epoch(rows, progress.epoch, rates, progress.steps, progress.rows):
@@ -212,7 +211,7 @@ class Loop:
         if not (validating or progress.refitting or len(self.passes) == 1):  # it only serves the ranker
             progress.epoch, progress.steps = progress.epoch + 1, 0
             return
-        with self._clock("eval"):
+        with self.clock("eval"):
             if validating or progress.epoch + 1 == progress.last_epoch:  # these weights may be kept
                 self._check_weights()
             metrics = {"valid" if validating else "train": self._evaluate(self.watched)}
@@ -269,7 +268,7 @@ class Loop:
         )
 
     @contextlib.contextmanager
-    def _clock(self, part: str) -> Iterator[None]:
+    def clock(self, part: str) -> Iterator[None]:
         self._clock_started = time.perf_counter()
         yield
         seconds = self.progress.seconds

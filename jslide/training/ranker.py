@@ -13,23 +13,21 @@ import optax
 from scipy import special
 from scipy.sparse import csr_matrix
 
-from jslide.data.dataset import Dataset
 from jslide.inference.decisions import Curve
-from jslide.inference.model import from_saved
-from jslide.inference.ranker import KINDS, log_odds, ranker_part
+from jslide.inference.ranker import log_odds, ranker_part
 from jslide.inference.requests import Rows
-from jslide.inference.shortlist import NETWORK_LABELS, Shortlist
+from jslide.inference.shortlist import Shortlist
 from jslide.inference.signals import signals_of
 from jslide.io.parallel import ordered_map
 from jslide.ops import noise
 from jslide.ops.backend import NO_TUNING
 from jslide.saved.parts import Part, Saved
-from jslide.training.folds import LEAST_ROWS
 
 # Each member leaves out its share of the rows, on which the curve of precision is then measured.
 _MEMBERS, _WIDTH = 4, 32
 _BATCH, _EPOCHS, _LEAST_STEPS = 1024, 8, 300
 _RATE, _DECAY = 0.01, 0.1
+_PRIOR = 100.0  # the weight of no recalibration, against the pairs'
 
 # For each set of signals, under "NAME+NAME/": the listed labels' "features", "hits" and "rows", and "true".
 Study = dict[str, np.ndarray]
@@ -37,13 +35,13 @@ Study = dict[str, np.ndarray]
 
 def study(saved: Saved, backend: Any, rows: Rows, labels: csr_matrix) -> Study:
     """The shortlists of held-out `rows`, with all of a model's signals, and again without its neighbours."""
-    evidence = {name: signal.read(rows.features, backend) for name, signal in signals_of(saved).items()}
+    evidence = {name: signal.read(rows, backend) for name, signal in signals_of(saved).items()}
     found: Study = {}
     for names in {tuple(evidence): 0, tuple(name for name in evidence if name != "neighbours"): 0}:
         shortlist = Shortlist.of(rows, [evidence[name] for name in names], backend)
         arrays = {
             "features": np.concatenate(list(ordered_map(shortlist.features, shortlist.blocks()))),
-            "hits": _hits(labels, shortlist.ids),
+            "hits": hits_of(labels, shortlist.ids),
             "rows": np.nonzero(shortlist.ids >= 0)[0],
             "true": np.array([labels.nnz]),
         }
@@ -63,20 +61,7 @@ def fit_rankers(studies: Sequence[Mapping[str, np.ndarray]], seed: int) -> list[
     return list(ordered_map(fit, sorted({name.partition("/")[0] for name in studies[0]})))
 
 
-def with_curve_of(saved: Saved, valid: Dataset) -> Saved:
-    """A validation file is more like new rows than training rows are, so its curve of precision is better."""
-    if valid.labels.shape[0] < LEAST_ROWS or not (model := from_saved(saved)).is_calibrated:
-        return saved
-    ids, chances = model.predict(
-        valid.features, NETWORK_LABELS - 1, probabilities=True, row_ids=valid.row_ids
-    )
-    hits = _hits(valid.labels, ids)
-    old = saved.needed(KINDS["neighbours" in signals_of(saved)])
-    new = ranker_part(old.config["signals"], old.arrays, Curve.of(chances[ids >= 0], hits, valid.labels.nnz))
-    return saved._replace(parts=[new if part is old else part for part in saved.parts])
-
-
-def _hits(labels: csr_matrix, ids: np.ndarray) -> np.ndarray:
+def hits_of(labels: csr_matrix, ids: np.ndarray) -> np.ndarray:
     """For each of `ids` [rows, n] that is not -1."""
     return np.asarray(labels[np.nonzero(ids >= 0)[0], ids[ids >= 0]]).ravel() > 0
 
@@ -86,9 +71,7 @@ def _fit(
 ) -> tuple[Any, np.ndarray]:
     """The weights, and each pair's probability under the member that did not learn from it."""
     mean, deviation = features.mean(axis=0, dtype=np.float64), features.std(axis=0, dtype=np.float64)
-    factors = np.divide(
-        1, deviation, where=deviation > 1e-6, out=np.zeros_like(mean)
-    )  # a constant tells nothing
+    factors = (deviation > 1e-6) / np.maximum(deviation, 1e-6)  # a constant tells nothing
     scaling = {"means": mean.astype(np.float32), "factors": factors.astype(np.float32)}
     features, count = (features - scaling["means"]) * scaling["factors"], len(hits)
     spare = (1 << count.bit_length()) - count  # so that data of like sizes shares a program
@@ -99,7 +82,21 @@ def _fit(
     steps = max(_EPOCHS * count // _BATCH, _LEAST_STEPS)
     weights = jax.device_get(_train(_first_weights(features.shape[1], hits, seed), *data, count, steps, seed))
     odds = np.take_along_axis(log_odds(np, weights, features), left_out_by[None], axis=0)[0]
-    return weights | scaling, special.expit(odds)
+    slope, shift = _recalibration(odds, hits)
+    weights |= {name: weights[name] * slope for name in ("kernel_2", "direct")}
+    weights["bias_2"] = weights["bias_2"] * slope + shift
+    return weights | scaling, special.expit(odds * slope + shift)
+
+
+def _recalibration(odds: np.ndarray, hits: np.ndarray) -> np.ndarray:
+    """The slope and shift that fit left-out log-odds best, by Newton's method, held a little towards none."""
+    inputs, none = np.column_stack([odds, np.ones(len(odds))]), np.array([1.0, 0.0])
+    line = none
+    for _ in range(5):
+        chances = special.expit(inputs @ line)
+        curvature = (inputs.T * chances * (1 - chances)) @ inputs + _PRIOR * np.eye(2)
+        line = line - np.linalg.solve(curvature, inputs.T @ (chances - hits) + _PRIOR * (line - none))
+    return np.array([max(line[0], 0.5), line[1]], np.float32)
 
 
 def _first_weights(inputs: int, hits: np.ndarray, seed: int) -> dict[str, np.ndarray]:

@@ -20,7 +20,7 @@ from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.errors import counted
 from jslide.inference.neighbours import kept_rows
-from jslide.io.matrices import with_width
+from jslide.io.matrices import column_counts, with_width
 from jslide.nn.network import Network
 from jslide.saved.parts import Part, Saved
 
@@ -41,8 +41,7 @@ class TrainingSet:
     fresh_rows: np.ndarray | None = None  # those that the earlier model has not seen; None for all
 
     def label_counts(self) -> np.ndarray:
-        labels = self.data.labels
-        return np.bincount(labels.indices, minlength=labels.shape[1]) + self.absent_counts
+        return column_counts(self.data.labels) + self.absent_counts
 
     @property
     def rows(self) -> int:

@@ -76,8 +76,12 @@ class DeviceBackend:
     def group(self) -> ProcessGroup:
         return ProcessGroup() if self.index.vectors.table.is_fully_addressable else _JaxProcesses()
 
-    def encode(self, inputs: Any) -> np.ndarray:
-        return self._run(lambda hidden, _: hidden, inputs, self.index.vectors.table.shape[1])
+    def encode(self, inputs: Any, directions: np.ndarray | None = None) -> np.ndarray:
+        """The hidden vectors, or their products with `directions` [width, n]."""
+        if directions is None:
+            return self._run(lambda hidden, _: hidden, inputs, self.index.vectors.table.shape[1])
+        on_device = self._shards.put(directions)
+        return self._run(lambda hidden, _: _project(hidden, on_device), inputs, directions.shape[1])
 
     def logits(self, inputs: Any) -> np.ndarray:
         return self._run(lambda hidden, _: _all_logits(self.index, hidden), inputs, self.index.labels)
@@ -167,6 +171,7 @@ def _encode(graph: Any, state: Any, inputs: Any) -> jax.Array:
 
 
 _all_logits = _program()(LabelIndex.logits)
+_project = _program()(lambda hidden, directions: jnp.dot(hidden, directions, precision="highest"))
 
 
 @_program(4, 5, 6)

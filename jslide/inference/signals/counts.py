@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_matrix
 
+from jslide.inference.requests import Rows
 from jslide.inference.signals.protocol import Evidence
 from jslide.saved.parts import Saved
 
@@ -15,8 +15,8 @@ class LabelCounts:
     def __init__(self, saved: Saved) -> None:
         self._counts = saved.label_counts
 
-    def read(self, features: csr_matrix, backend: Any) -> Evidence:
-        def at(rows: slice, ids: np.ndarray) -> list[np.ndarray]:
+    def read(self, rows: Rows, backend: Any) -> Evidence:
+        def at(some: slice, ids: np.ndarray) -> list[np.ndarray]:
             return [np.log1p(self._counts[ids], dtype=np.float32), self._counts[ids] == 0]
 
-        return Evidence(np.zeros((features.shape[0], 0), np.int32), at)
+        return Evidence(np.zeros((len(rows.own), 0), np.int32), at)

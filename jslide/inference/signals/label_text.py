@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.batches import network_inputs
+from jslide.inference.requests import Rows
 from jslide.inference.row_index import RowIndex, build_index, checked_rows, dots_with, nearest_rows
 from jslide.inference.signals.protocol import Evidence, padded_ids
 from jslide.io.matrices import keep_values, make_csr, rows_between
@@ -53,8 +54,8 @@ class TextMatches:
             return cls(labels, index, [~featurizer.is_subword, featurizer.is_subword])
         return cls(labels, index, [np.ones(labels.shape[1], bool)])
 
-    def read(self, features: csr_matrix, backend: Any) -> Evidence:
-        queries = [_only(features, kind) for kind in self._kinds]
+    def read(self, rows: Rows, backend: Any) -> Evidence:
+        queries = [_only(rows.features, kind) for kind in self._kinds]
 
         def propose(start: int) -> np.ndarray:
             parts = (rows_between(each, start, start + _BLOCK_ROWS) for each in queries)
@@ -63,11 +64,11 @@ class TextMatches:
             )
             return np.hstack([padded_ids(each, _PROPOSED) for each in found])
 
-        def at(rows: slice, ids: np.ndarray) -> list[np.ndarray]:
+        def at(some: slice, ids: np.ndarray) -> list[np.ndarray]:
             labels, offsets = self._labels[ids.ravel()], np.arange(len(ids) + 1) * ids.shape[1]
             columns = [np.log1p(np.diff(labels.indptr), dtype=np.float32)]
             for each, kind in zip(queries, self._kinds, strict=True):
-                own, query = _only(labels, kind), rows_between(each, rows.start, rows.stop)
+                own, query = _only(labels, kind), rows_between(each, some.start, some.stop)
                 squares, present = (
                     _with_values(own, np.square(own.data)),
                     _with_values(query, query.data != 0),
@@ -75,9 +76,7 @@ class TextMatches:
                 columns += [dots_with(query, own, offsets), dots_with(present, squares, offsets)]
             return [column.reshape(ids.shape) for column in columns]
 
-        return Evidence(
-            np.concatenate(list(ordered_map(propose, range(0, features.shape[0], _BLOCK_ROWS)))), at
-        )
+        return Evidence(np.concatenate(list(ordered_map(propose, range(0, len(rows.own), _BLOCK_ROWS)))), at)
 
 
 def _only(matrix: csr_matrix, kind: np.ndarray) -> csr_matrix:

@@ -8,16 +8,19 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from jslide.inference.requests import Rows
+
 
 class Evidence(NamedTuple):
     proposed: np.ndarray  # [rows, n] int32: labels for the shortlist, with -1 in empty places
-    # From a slice of the rows and their label ids [rows, m], none of them -1, to some arrays of that shape.
+    # From a slice of the rows and their label ids [rows, m], none of them -1, to arrays of that shape, or
+    # of one column.
     at: Callable[[slice, np.ndarray], list[np.ndarray]]
 
 
 class Signal(Protocol):
-    def read(self, features: csr_matrix, backend: Any) -> Evidence:
-        """For some rows. What it gives a row must not depend on the others."""
+    def read(self, rows: Rows, backend: Any) -> Evidence:
+        """What it gives a row must not depend on the others."""
 
 
 def padded_ids(matrix: csr_matrix, width: int) -> np.ndarray:

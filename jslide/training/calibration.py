@@ -1,0 +1,109 @@
+"""Gives a model its ranker: plans the folds, studies each one's held rows, and fits it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Executor
+
+import numpy as np
+
+from jslide.config import Config
+from jslide.data.dataset import Dataset
+from jslide.data.schema import Schema
+from jslide.inference.decisions import Curve
+from jslide.inference.device.backend import DeviceBackend
+from jslide.inference.model import from_saved
+from jslide.inference.neighbours import keep_rows
+from jslide.inference.ranker import KINDS, ranker_part
+from jslide.inference.requests import Rows
+from jslide.inference.shortlist import NETWORK_LABELS
+from jslide.inference.signals import signals_of
+from jslide.inference.signals.label_text import label_text_part
+from jslide.inference.signals.neighbours import row_vectors_part
+from jslide.io.matrices import column_counts
+from jslide.nn.network import Network
+from jslide.saved.parts import Part, Saved, counts_part
+from jslide.training import ranker
+from jslide.training.feed import Examples
+from jslide.training.folds import LEAST_ROWS, Fold, plan_folds
+from jslide.training.retraining import TrainingSet
+
+logger = logging.getLogger("jslide")
+
+
+class Calibration:
+    """Making one starts to index the rows and the labels' text in `pool`, since that needs no weights."""
+
+    def __init__(
+        self,
+        config: Config,
+        rows: TrainingSet,
+        examples: Examples,
+        schema: Schema,
+        earlier: Saved | None,
+        pool: Executor,
+    ) -> None:
+        self._config, self._data, self._examples = config, rows.data, examples
+        self._schema, self._earlier = schema, earlier
+        labels, fresh, texts = rows.data.labels, rows.fresh_rows, rows.data.label_features
+        self.folds, self.refits = list[Fold](), False
+        # Rows that an earlier model has seen cannot be held out, and a few new ones are no sample of all.
+        if config.ranker and not (earlier and (fresh is None or 2 * len(fresh) < labels.shape[0])):
+            among = np.arange(labels.shape[0]) if fresh is None else fresh
+            self.folds, self.refits = plan_folds(labels, config, among, texts is not None and not earlier)
+        self._texts = pool.submit(lambda: [] if texts is None else [label_text_part(texts)])
+        self._first = [pool.submit(self._fold_parts, fold) for fold in self.folds[:1]]
+        self._vote = pool.submit(keep_rows, rows.data, config.neighbours, rows.row_weights)
+
+    def study(self, network: Network, fold: Fold) -> ranker.Study:
+        """To the network and to every other signal, the held rows are as new rows will be."""
+        parts = self._first.pop().result() if fold is self.folds[0] else self._fold_parts(fold)
+        backend, held = DeviceBackend(network, {}), self._examples.take(fold.held)
+        saved = Saved([*parts, *self._texts.result(), *self._row_vectors(backend)], self._schema, {})
+        own = np.full(len(fold.held), -1) if held.exclude is None else held.exclude[:, 0]
+        rows = Rows(self._data.features[fold.held], held.inputs, own, None, fold.held)
+        return ranker.study(saved, backend, rows, self._data.labels[fold.held])
+
+    def finish(self, saved: Saved, studies: Sequence[ranker.Study], valid: Dataset | None) -> Saved:
+        """`saved` with its signals, and the ranker that the folds give, or else that of the earlier model."""
+        saved = saved._replace(parts=[*saved.parts, *self._vote.result(), *self._texts.result()])
+        if not self._config.ranker:
+            return saved
+        inherited = [
+            part for part in (self._earlier.parts if self._earlier else ()) if part.kind in KINDS.values()
+        ]
+        if rankers := ranker.fit_rankers(studies, self._config.seed) if studies else inherited:
+            vectors = self._row_vectors(DeviceBackend.from_parts(saved.parts[:2], {}, 1))
+            ranked = saved._replace(parts=[*saved.parts, *vectors, *rankers])
+            if (names := list(signals_of(ranked))) in (part.config["signals"] for part in rankers):
+                return _with_curve_of(ranked, KINDS["neighbours" in names], valid)
+        needed = "new rows, which must be most of all rows" if self._earlier else "labelled rows"
+        logger.info(
+            f"The model's probabilities are not calibrated, since a ranker takes {LEAST_ROWS} {needed}."
+        )
+        return saved
+
+    def _fold_parts(self, fold: Fold) -> list[Part]:
+        votes = np.zeros(self._data.labels.shape[0], bool)
+        votes[fold.rows] = True
+        counts = counts_part(column_counts(self._data.labels[fold.rows]), len(fold.rows))
+        return [counts, *keep_rows(self._data, self._config.neighbours, votes)]
+
+    def _row_vectors(self, backend: DeviceBackend) -> list[Part]:
+        return [row_vectors_part(self._examples.inputs, backend)] if self._config.neighbours else []
+
+
+def _with_curve_of(saved: Saved, kind: str, valid: Dataset | None) -> Saved:
+    """A validation file is more like new rows than training rows are, so its curve of precision is better."""
+    if valid is None or valid.labels.shape[0] < LEAST_ROWS:
+        return saved
+    ids, chances = from_saved(saved).predict(
+        valid.features, NETWORK_LABELS - 1, probabilities=True, row_ids=valid.row_ids
+    )
+    old, curve = (
+        saved.needed(kind),
+        Curve.of(chances[ids >= 0], ranker.hits_of(valid.labels, ids), valid.labels.nnz),
+    )
+    new = ranker_part(old.config["signals"], old.arrays, curve)
+    return saved._replace(parts=[new if part is old else part for part in saved.parts])
