@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda12 || echo cpu)
 DEMO := data/synthetic
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-versions
 
 demo: $(VENV)/installed-$(EXTRA)
 	$(BIN)/python -m jslide.data.synthetic $(DEMO)
@@ -16,6 +16,17 @@ demo: $(VENV)/installed-$(EXTRA)
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The tests, with the lowest versions that pyproject.toml allows, and then the newest, which need Python 3.12.
+NEWEST_PYTHON ?= python3.12
+test-versions: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --disable-pip-version-check uv
+	$(BIN)/uv venv --clear --python $(BIN)/python $(VENV)-lowest
+	$(BIN)/uv pip install --python $(VENV)-lowest --resolution lowest-direct -e '.[dev]'
+	$(VENV)-lowest/bin/python -m pytest -n 2 --dist loadfile
+	$(BIN)/uv venv --clear --python $(NEWEST_PYTHON) $(VENV)-newest
+	$(BIN)/uv pip install --python $(VENV)-newest -e '.[dev]'
+	$(VENV)-newest/bin/python -m pytest -n 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/python -m ruff check .

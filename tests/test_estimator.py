@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import jslide
@@ -92,7 +92,8 @@ def test_a_threshold_gives_just_the_labels_that_reach_it(threshold, several):
 
 
 def test_with_no_threshold_an_unsure_row_gets_its_best_label(several):
-    blank = np.ones((1, CLASSES))
+    rows = np.random.default_rng(0).normal(size=(1000, CLASSES))
+    blank = rows[[several.predict_proba(rows).max(axis=1).argmin()]]
     assert several.predict_proba(blank).max() < 0.5
     assert (
         copy.copy(several).set_params(threshold=None).predict(blank)
@@ -186,7 +187,7 @@ def test_bad_parameters_are_refused_by_fit(options, expected):
         ((X, IDS[1:]), "48 rows, but y has 47"),
         ((X[:0], []), "0 sample"),
         ((X, [[]] * 48), "no row of y has a label"),
-        ((["some text"], ["a"]), "TfidfVectorizer"),
+        (([["some", "text"]], ["a"]), "flat list of strings"),
         ((X, IDS, [1, 2]), "one number for each"),
         ((X, IDS, -IDS), "not negative"),
         ((X, IDS, 0 * IDS), "all zero"),
@@ -207,3 +208,17 @@ def test_a_sparse_row_of_zeros_gets_no_labels_unless_training_had_some(several):
     sure = copy.copy(several).set_params(threshold=None)
     assert [bool(labels) for labels in sure.predict(rows)] == [False, False, True]
     assert all(small().fit(sparse.csr_matrix(X * (IDS > 0)[:, None]), PAIRS).predict(rows))
+
+
+def test_an_object_among_numbers_is_a_type_error_as_scikit_learn_expects():
+    rows = X.astype(object)
+    rows[0, 0] = {"foo": "bar"}
+    with pytest.raises(TypeError, match=r"argument must be .* string.* number"):
+        small().fit(rows, IDS)
+
+
+def test_searches_can_score_lists_of_labels_by_f1():
+    scores = cross_val_score(
+        small(threshold=0.2), np.tile(X, (2, 1)), PAIRS * 2, cv=KFold(2), scoring=jslide.micro_f1_scorer
+    )
+    assert scores.min() > 0.9

@@ -44,7 +44,8 @@ def main(argv: list[str] | None = None) -> None:
     labels, width = saved.schema.labels, model.label_vectors(0, 0).shape[1]
     step = max(_CHUNK_VALUES // width, 1)
     chunks = (model.label_vectors(at, at + step).astype("<f4").tobytes() for at in range(0, labels, step))
-    names_path.unlink(missing_ok=True)  # first, so that no other model's names stay beside these vectors
+    if os.path.lexists(names_path):
+        names_path.unlink()  # first, so that no other model's names stay beside these vectors
     write_whole(out, itertools.chain([header("float32", (labels, width))], chunks))
     logger.info(f"Wrote {labels:,} vectors of width {width} to {out}")
     if names is not None:

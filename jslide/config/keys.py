@@ -46,6 +46,7 @@ class Config(ReadOptions):
     labels: int | None = _key(int, None, 1, _MOST)
 
     # Network
+    subwords: bool = True
     hidden: tuple[int, ...] | None = _key(list, None, 1, 16_384)
     activation: str = _key(("linear", "relu"), "linear")
     head: str = _key(("cosine", "dot"), "cosine")

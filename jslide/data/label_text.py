@@ -82,6 +82,8 @@ def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
             cause = f"it has {counted(len(given.texts), 'text')}, but the labels go up to {last}, from 0."
             raise DataError(f"{cause} Give each label a line, which may be blank.", given.source)
         names = list(map(str, range(len(given.texts))))
+    if not any(name.startswith("<") for name in known):  # the brackets round a URI mark it, as in the rows
+        names = [name[1:-1] if name[:1] + name[-1:] == "<>" else name for name in names]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"the label {repeated[0]!r} is given twice. Join its texts in one row.", given.source)
     if not (text_of := dict(zip(names, given.texts, strict=True))).keys() & known.keys():

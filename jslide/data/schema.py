@@ -76,7 +76,7 @@ class Schema:
         return self.reading({} if self.rows_are_labels else {"id_column": None})
 
     def _settings(self) -> dict[str, Any]:
-        # The options of a pickle from release 0.1 have neither key, and would show today's defaults.
+        # The options of a pickle from release 0.1 have no word rule, and would show the newest.
         own = {key: getattr(self.featurizer, key) for key in ("word_rule", "subwords") if self.featurizer}
         return read_settings(self.options) | own
 
@@ -131,7 +131,7 @@ class Schema:
             ngrams = None if summary["ngrams"] is None else _count(summary, "ngrams", 1, MAX_NGRAMS)
             known, settings = (
                 read_settings(ReadOptions()),
-                {"word_rule": 1, "subwords": False, **summary["options"]},
+                {"word_rule": 1, **summary["options"]},
             )
             options = ReadOptions(**{key: value for key, value in settings.items() if key in known})
             detected = tuple(key for key in DETECTABLE_KEYS if key in summary.get("detected", ()))

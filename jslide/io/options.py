@@ -54,7 +54,7 @@ class ReadOptions:
     multi_hot: bool | None = None  # a list of 0 and 1 marks labels by their places
     keep_brackets: bool | None = None  # [misc] is a label's name, and no list
     word_rule: int = WORD_RULE
-    subwords: bool = True  # character n-grams are features too
+    subwords: bool = False  # character n-grams are features too
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,6 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jslide.errors import ConfigError
+
+logger = logging.getLogger("jslide")
 
 BACKENDS = ("auto", "xla", "pallas", "interpret")
 _LEAST_CAPABILITY = 8.0  # Triton's
@@ -45,14 +48,28 @@ def supports_pallas() -> bool:
     device = jax.local_devices()[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return False
-    return float(device.compute_capability) >= _LEAST_CAPABILITY
+    return float(device.compute_capability) >= _LEAST_CAPABILITY and _is_known(device.device_kind)
+
+
+@functools.cache
+def _is_known(card: str) -> bool:
+    """From JAX 0.11, Pallas looks a card up by its name, and refuses such as "GRID A100D-40C"."""
+    from jax.experimental.pallas import triton
+
+    try:
+        getattr(triton, "get_gpu_info", lambda: None)()
+    except ValueError:
+        logger.info(f"Pallas does not know the card {card!r}, so its kernels cannot run.")
+        return False
+    return True
 
 
 def runnable(name: str) -> str:
     """`name`, unless this machine cannot run that back end."""
     if name == "pallas" and not supports_pallas():
         raise ConfigError(
-            f"the pallas back end needs an NVIDIA card of compute capability {_LEAST_CAPABILITY} or more, "
+            f"the pallas back end needs an NVIDIA card of compute capability {_LEAST_CAPABILITY} or more "
+            "that Pallas knows by name, "
             f"but JAX is running on {jax.local_devices()[0].device_kind}. Leave the back end on auto."
         )
     return name

@@ -79,7 +79,13 @@ def check_disk(blueprint: Blueprint, data: Dataset, config: Config, out: Path) -
     """Before training, since a model that cannot be saved is all lost."""
     network = blueprint.shapes()
     needed = weight_bytes(network) * network.head.shards.count + 8 * data.labels.shape[1]
-    needed += bool(config.neighbours) * 16 * data.features.nnz  # the kept rows, and their index
+    if config.neighbours:  # the kept rows, their index and cues, and their vectors
+        needed += (
+            16 * data.features.nnz
+            + 4 * data.labels.nnz
+            + 84 * data.labels.shape[0]
+            + 40 * data.features.shape[1]
+        )
     usage = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if path.exists()))
     # A mounted object store may report no size at all.
     if needed > (free := int(processes.gather(usage.free if usage.total else 1 << 62).min())):

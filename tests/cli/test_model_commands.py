@@ -95,6 +95,8 @@ def test_export(monkeypatch):
     assert json.loads(Path("out/labels.names.json").read_text()) == model.label_names
     with pytest.raises(InputError, match="--overwrite"):
         export.main(["model", "out/labels.npy"])
+    export.main(["model", "out/labels.npy", "--overwrite"])
+    assert not Path("out/labels.names.json").exists()  # this model has no names
     with pytest.raises(InputError, match="cannot write"):
         export.main(["model", "test.txt/labels.npy"])
 

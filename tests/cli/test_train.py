@@ -335,3 +335,24 @@ def test_retraining_inherits_reading_options_unless_they_are_given(call):
     for setting, message in (("ngrams=1", "ngrams is 1"), ("hidden=32", r"is \[32\], but old has \[16\]")):
         with pytest.raises(ConfigError, match=message):
             call(f"--train bar.csv --init-from old --set {setting}")
+
+
+def test_a_second_run_with_the_same_out_is_refused(call):
+    from jslide.training.folder import claimed
+
+    with claimed(Path("a")), pytest.raises(ConfigError, match="another run is still running in a"):
+        call(f"--train rows.txt --out a --overwrite {SMALL}")
+    assert not Path("a").exists()
+
+
+def test_new_rows_replace_the_earlier_ones_that_they_repeat_unless_they_are_appended(call, caplog):
+    Path("new.txt").write_text("1 0:1\n")
+    call(f"--train rows.txt --out a {SMALL} neighbours=3 bin_size=4")
+    assert "bin_size has no effect" in caplog.text
+    call(f"--train new.txt --init-from a --out b {SMALL} neighbours=3")
+    assert (
+        "4 more are replaced by new rows with the same features. To keep those too, set append=true"
+        in caplog.text
+    )
+    call(f"--train new.txt --init-from a --out c {SMALL} neighbours=3 append=true")
+    assert [load(out).training_rows for out in "bc"] == [45, 49]

@@ -239,7 +239,7 @@ when = pa.array([1, 2], pa.timestamp("ns"))
 table = pa.table({"text": ["a", "b"], "v": [[1.0, 2.0], None], "when": when, "tags": [["x"], ["y"]]})
 pyarrow.parquet.write_table(table, sys.argv[1])
 data, schema = read_training(sys.argv[1], ReadOptions(vector_columns="v", category_columns="when"))
-assert (to_features(table, schema) != data.features).nnz == 0
+assert (to_features(table, schema)[0] != data.features).nnz == 0
 """
     command = [
         sys.executable,

@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from jslide.data.words import ascii_terms, count_terms
@@ -51,3 +52,19 @@ def test_one_ascii_text_has_the_terms_that_it_has_among_many(rule):
     for text, row in zip(texts, counts, strict=False):
         found = dict(zip(terms.take(row.indices).to_pylist(), row.data, strict=True))
         assert Counter(ascii_terms(text, 3, rule)) == found
+
+
+def terms_of(text):
+    counts, terms = count_terms(["", text, "other"], 1, 2, subwords=True)
+    return sorted(np.repeat(terms.take(counts[1].indices).to_pylist(), counts[1].data.astype(int)))
+
+
+def test_subwords_are_runs_of_four_characters_with_the_word_s_ends():
+    assert terms_of("Thé, a OK") == ["a", "ok", "thé", "~<ok>", "~<thé", "~thé>"]
+
+
+@pytest.mark.parametrize("text", ["abcd " * 5000, "x" * 5000 + " tail", "C++ and " * 12 + "more words", "a"])
+def test_only_the_start_of_a_text_has_subwords_however_it_is_read(text):
+    found = terms_of(text)
+    assert found == sorted(ascii_terms(text, 1, 2, subwords=True))
+    assert sum(term.startswith("~") for term in found) < 120

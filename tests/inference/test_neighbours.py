@@ -136,7 +136,7 @@ def test_many_rows_move_the_search_to_a_device_with_room(
     model = make_voting()
     for moved in (False, free > 10**6):
         assert_best(model.predict(X), dense_scores(model, X), 5)
-        assert (model._voters._device is not None) == moved
+        assert (model._ranking._voters._device is not None) == moved
 
 
 @pytest.fixture

@@ -92,3 +92,15 @@ def test_rows_without_values_are_nobodys_neighbours():
     zeros = sparse.csr_matrix((np.zeros(2), [0, 1], [0, 2, 2]), (2, 3))
     for rows, queries in [(zeros, np.ones((2, 3))), (np.ones((2, 3)), zeros), (np.zeros((1, 3)), zeros)]:
         assert [len(row) for row in search(rows, queries, 5, 10, 10)[0]] == [0, 0]
+
+
+def test_one_huge_training_row_costs_little_memory_however_many_queries_find_it():
+    import tracemalloc
+
+    rows = sparse.vstack([sparse.eye(50, 200_000), np.ones((1, 200_000))], "csr", np.float32)
+    index = build_index(rows, np.ones(200_000, np.float32), np.ones(51, bool), 2048)
+    tracemalloc.start()
+    found = nearest_rows(index, rows, rows[np.arange(256) % 50], 5, 2048, 10)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found.indices[1::2].tolist() == [50] * 256 and peak < 120e6  # 256 copies of it take 400 MB

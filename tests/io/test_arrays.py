@@ -33,7 +33,7 @@ def test_repeats_add_up_without_wrapping_or_changing_the_input():
     [
         ([1, 2], "Reshape"),
         ([[1], [1, 2]], "one length"),
-        ([["tea"]], "vectorizer"),
+        ([["tea"]], "flat list of strings"),
         ([[1j]], "real numbers"),
         ([[0, 1], [0, np.nan]], "row 1, column 1.*NaN"),
         ([[1e300]], "too large"),

@@ -101,5 +101,5 @@ def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(
         return sorted(COLLECTIVE.findall(program.result().as_text()))
 
     small = started(make_job(devices=3))
-    assert collectives(large.step) == collectives(small.step) != []
+    assert collectives(large.launches[1]) == collectives(small.launches[1]) != []
     assert collectives(large.rebuilds[False]) == []

@@ -104,11 +104,34 @@ def test_the_best_weights_need_room_on_the_host_or_the_device(make_job, monkeypa
     check(make_job(valid_rows=4))
 
 
-def test_a_container_limit_counts_less_what_is_in_use(tmp_path, monkeypatch):
-    (tmp_path / "limit").write_text("5000\n")
-    (tmp_path / "stat").write_text("file 900\nanon 2000\nanon_thp 5\n")
-    monkeypatch.setattr(memory, "_CONTAINER_FILES", [(tmp_path / "limit", tmp_path / "stat", "anon")])
+@pytest.mark.parametrize(
+    ("line", "root", "limit", "field"),
+    [
+        ("0::/job/step", "", "memory.max", "anon"),
+        ("4:cpu,memory:/job/step", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_the_limit_of_any_enclosing_cgroup_counts_less_what_is_in_use(
+    tmp_path, monkeypatch, line, root, limit, field
+):
+    (tmp_path / "cgroup").write_text(f"9:pids:/other\n{line}\n")
+    for group, most in (("job/step", "max"), ("job", "5000"), ("", "9000")):
+        (folder := tmp_path / root / group).mkdir(parents=True, exist_ok=True)
+        (folder / limit).write_text(f"{most}\n")
+        (folder / "memory.stat").write_text(f"file 900\n{field} 2000\nanon_thp 5\n")
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     assert memory.host_free_bytes() == 3000
+
+
+def test_the_disk_check_asks_for_about_what_a_save_takes(make_job, tmp_path, monkeypatch):
+    job = make_job(neighbours=5, epochs=1)
+    train(job)[0].save(tmp_path)
+    saved = sum(path.stat().st_size for path in tmp_path.rglob("*.npy"))
+    usage, config = shutil.disk_usage(tmp_path), resolve(job.config, job.data)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.8 * saved)))
+    with pytest.raises(ConfigError, match="the model will take"):
+        memory.check_disk(Blueprint.of(config, job.data), job.data, config, tmp_path)
 
 
 def test_a_disk_too_small_for_the_model_is_refused_before_training(make_job, tmp_path, monkeypatch):

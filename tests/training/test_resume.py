@@ -13,7 +13,8 @@ from jslide.config.keys import KEYS, Config
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DivergedError, ModelError
-from jslide.training import checkpoints, resuming
+from jslide.saved.folder import read_model
+from jslide.training import checkpoints, resuming, validation
 from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_numbers
 from jslide.training.job import Job, train
@@ -52,16 +53,19 @@ def out(stopped, tmp_path):
     "settings",
     [
         {"valid_rows": 40, "epochs": 2},
-        {"valid": "reversed", "epochs": 4, "patience": 0, "learning_rate": 0.001},
+        {"valid": "reversed", "epochs": 4, "patience": 0},
         pytest.param({"valid": "reversed", "devices": 3, "b1": 0.9, "loss": "softmax"}, marks=many_devices),
         {"sampler": "per_row", "min_active_labels": 9, "active_labels": 12, "weights_dtype": "bfloat16"}
         | {"data_on_device": False, "epochs": 2},
     ],
     ids=["refit", "best weights", "devices", "per row"],
 )
-def test_a_run_stopped_anywhere_ends_the_same(make_job, data, after, weights_of, tmp_path, settings):
-    if "valid" in settings:  # the more it learns, the worse it does on these
+def test_a_run_stopped_anywhere_ends_the_same(
+    make_job, data, after, weights_of, tmp_path, settings, monkeypatch
+):
+    if "valid" in settings:  # the weights of the second epoch must outlast the stops
         settings = settings | {"valid": Dataset(-data.features, data.labels)}
+        monkeypatch.setattr(validation, "is_best", lambda scores, rows: len(scores) < 3)
     expected, whole = train(make_job(**settings))
     assert "valid" not in settings or whole.best_epoch < whole.epoch
     stops = 0
@@ -225,7 +229,7 @@ def test_a_diverging_run_leaves_the_model_that_was_there(make_job, other_data, t
         run(make_job(out=tmp_path, learning_rate=1e38, checkpoint_seconds=1000), None)
     assert (tmp_path / "model.json").read_bytes() == before
 
-    assert rescore(job, None)["p@1"] == result["p@1"]
+    assert rescore(job, read_model(tmp_path), None)["p@1"] == result["p@1"]
     with pytest.raises(ConfigError, match="finished, with other training data; epochs = 3, and now 4"):
         scaled = Dataset(job.data.features * 2, job.data.labels)
-        rescore(make_job(scaled, out=tmp_path, epochs=4, neighbours=3), None)
+        rescore(make_job(scaled, out=tmp_path, epochs=4, neighbours=3), read_model(tmp_path), None)

@@ -110,5 +110,6 @@ def test_words_and_labels_are_matched_by_name(tmp_path, monkeypatch, capsys):
     )
     first, second = jslide.load("first"), jslide.load("second")
     assert list(second.label_names) == [*old, "almond"]
-    assert second.schema.featurizer.vocabulary[:6] == first.schema.featurizer.vocabulary
+    known = first.schema.featurizer.vocabulary
+    assert second.schema.featurizer.vocabulary[: len(known)] == known
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["p@1"] == 100

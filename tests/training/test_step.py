@@ -34,14 +34,26 @@ def test_the_step_is_compiled_once_for_short_batches_rebuilds_and_epochs(
     make_job, data, started, monkeypatch
 ):
     engine = started(make_job())
-    engine.step.result()
+    engine.launches[1].result()
     monkeypatch.setattr(Trainer, "step", pytest.fail)
     first_tables = np.array(engine.network.head._tables.get_value().slots)
     sizes = run(engine, np.arange(data.labels.shape[0]), epochs=2)
     assert sum(sizes) == 2 * data.labels.shape[0] and len(set(sizes)) > 1
     assert engine.steps == len(sizes)
     assert not np.array_equal(engine.network.head._tables.get_value().slots, first_tables)
-    started(make_job(seed=1, epochs=9, learning_rate=0.5)).step.result()  # nor again, for such a run
+    started(make_job(seed=1, epochs=9, learning_rate=0.5)).launches[1].result()  # nor again, for such a run
+
+
+def test_several_steps_a_launch_train_as_single_ones_do(make_job, data, started, monkeypatch):
+    job, rows = make_job(rebuild_rows=140), np.arange(data.labels.shape[0])
+    singly = started(job)
+    steps = run(singly, rows, epochs=2)
+    monkeypatch.setattr("jslide.training.engine.launch_steps", lambda *_: 2)
+    together = started(job)
+    together.launches[2].result()
+    launches = run(together, rows, epochs=2)
+    assert sum(launches) == sum(steps) and len(steps) / 2 < len(launches) < 0.7 * len(steps)
+    chex.assert_trees_all_close(weights_now(together), weights_now(singly), atol=2e-3)
 
 
 def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(make_job, data, started):

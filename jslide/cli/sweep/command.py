@@ -156,7 +156,7 @@ def _prepare(point: Point, place: Path, overwrite: bool) -> Command:
         if overwrite:  # now, so that a sweep which is stopped and run again resumes none of the old work
             folder.remove_checkpoints(place)
             (place / MANIFEST).unlink(missing_ok=True)
-    (place / _SETTINGS).write_text(as_toml(point.settings), "utf-8", "backslashreplace")
+        (place / _SETTINGS).write_text(as_toml(point.settings), "utf-8", "backslashreplace")
     arguments = [sys.executable, "-m", "jslide.train", f"--config={place / _SETTINGS}", f"--out={place}"]
     arguments += ["--resume"] * (has_model(place) or bool(folder.checkpoint_numbers(place)))
     return Command(point.name, arguments, place / _OUTPUT, place / _LOG)

@@ -31,7 +31,9 @@ class Point(NamedTuple):
             key: "x".join(map(str, v)) if isinstance(v, list) else show(v) for key, v in self.values.items()
         }
         name = ",".join(f"{key}={shown[key]}" for key in sorted(shown))
-        if _PLAIN_NAME.fullmatch(name) and "text_columns" not in shown:
+        if _PLAIN_NAME.fullmatch(name) and not any(
+            isinstance(self.values[k], list) for k in shown.keys() - {"hidden"}
+        ):
             return name
         digest = hashlib.sha256(json.dumps(self.values, sort_keys=True).encode()).hexdigest()[:10]
         return f"{re.sub(r'[^A-Za-z0-9_=,.+-]', '_', name)[:120]}-{digest}"

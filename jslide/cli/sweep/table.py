@@ -19,7 +19,9 @@ def summarize(points: Sequence[Point], results: Mapping[str, Mapping[str, Any]])
         setting = tuple((key, show(value)) for key, value in point.values.items() if key != "seed")
         groups.setdefault(setting, []).append(point)
     found = (key for result in results.values() for key in result)
-    metrics = list(dict.fromkeys(key for key in found if "@" in key or key == "train_seconds"))
+    metrics = list(
+        dict.fromkeys(key for key in found if "@" in key or key.endswith(("_f1", "train_seconds")))
+    )
     rows = []
     for setting, group in groups.items():
         done = [results[point.name] for point in group if point.name in results]
