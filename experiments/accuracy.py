@@ -23,7 +23,7 @@ from jslide.config.keys import Config
 
 RESULTS = Path(__file__).parent / "results"
 SAMPLERS: dict[str, dict[str, Any]] = {"lsh": {}, "uniform": {"tables": 0}, "full": {"sampler": "full"}}
-METRICS = ("p@1", "p@3", "p@5", "ndcg@5", "psp@1", "psp@5")
+METRICS = ("p@1", "p@3", "p@5", "ndcg@5", "psp@1", "psp@5", "ece@5")
 
 Run = dict[str, Any]
 
@@ -92,7 +92,7 @@ def draw(groups: dict[str, dict[str, list[Run]]], peers: list[Run], path: Path) 
         )
         axes.legend(loc="lower right", fontsize=8)
     figure.suptitle(
-        "Lines: the network after each epoch. Stars: the finished model, with its vote.", fontsize=10
+        "Lines: the network after each epoch. Stars: the finished model, with its ranker.", fontsize=10
     )
     figure.savefig(path, dpi=90)
 

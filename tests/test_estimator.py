@@ -222,3 +222,10 @@ def test_searches_can_score_lists_of_labels_by_f1():
         small(threshold=0.2), np.tile(X, (2, 1)), PAIRS * 2, cv=KFold(2), scoring=jslide.micro_f1_scorer
     )
     assert scores.min() > 0.9
+
+
+def test_with_too_few_rows_for_a_ranker_a_row_with_three_labels_still_gets_all_three():
+    y = [[i, (i + 1) % CLASSES, (i + 2) % CLASSES] if i == 0 else [i] for i in IDS.tolist()]
+    classifier = small(threshold=0.5).fit(X, y)
+    assert not classifier.model_.is_calibrated
+    assert list(map(sorted, classifier.predict(X))) == y

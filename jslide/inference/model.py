@@ -229,7 +229,7 @@ class Model:
         """The chance that each label is right. It keeps the order of the scores.
 
         Unless `is_calibrated`, it is only 1 - (1 - p) ** m, where p is the softmax of the scores of all
-        labels and m is the mean number of labels in a training row.
+        labels and m is the number of labels that the row is likely to have.
 
         Args:
             X: As for `predict`. A string with no known word gets only zeros.

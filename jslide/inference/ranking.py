@@ -58,6 +58,7 @@ class VoteRanking:
 
     def __init__(self, saved: Saved) -> None:
         self._voters = Voters.of(saved)
+        self._most_draws = saved.needed("label_counts").config.get("most_labels", 0)
         self._draws = max(float(saved.label_counts.sum()) / max(saved.training_rows, 1), 1.0)
 
     def best(self, rows: Rows, backend: Any, k: int, fetch: int, search: str, probabilities: bool) -> Any:
@@ -75,11 +76,18 @@ class VoteRanking:
         return self._chances(rows, backend, self._votes(rows, backend), ids)
 
     def _chances(self, rows: Rows, backend: Any, votes: Votes, ids: np.ndarray | None) -> np.ndarray:
-        """That a label is among as many draws from the softmax as a training row has labels."""
-        logs = log_softmax(backend, rows.inputs, votes, ids)
+        """That a label is among as many draws from the softmax as a training row has labels.
+
+        A row whose n best labels share the softmax may well have n, so it gets more draws, within the model's limit.
+        """
+        logs, draws = log_softmax(backend, rows.inputs, votes, ids), np.float32(self._draws)
+        if self._most_draws > self._draws:
+            first = self.best(rows._replace(banned=None), backend, 1, 1, "exact", probabilities=False)[0]
+            sharing = np.exp(-log_softmax(backend, rows.inputs, votes, first))
+            draws = np.clip(sharing, draws, np.float32(self._most_draws))
         rows.check_finite(~np.isnan(logs).any(axis=1))
         with np.errstate(divide="ignore"):
-            return 0 - np.expm1(self._draws * np.log1p(-np.exp(logs)))
+            return 0 - np.expm1(draws * np.log1p(-np.exp(logs)))
 
     def _votes(self, rows: Rows, backend: Any) -> Votes:
         if self._voters is None:

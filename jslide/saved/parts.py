@@ -48,10 +48,12 @@ class Saved(NamedTuple):
         return int(self.needed("label_counts").config["training_rows"])
 
 
-def counts_part(label_counts: np.ndarray, training_rows: int) -> Part:
-    """How many of the training rows had each label."""
+def counts_part(label_counts: np.ndarray, training_rows: int, most_labels: int = 0) -> Part:
+    """How many of the training rows had each label; and, if it is known, the most labels that one had."""
     arrays = {"label_counts": np.asarray(label_counts, np.int64)}
-    return Part("label_counts", {"training_rows": int(training_rows)}, arrays)
+    return Part(
+        "label_counts", {"training_rows": int(training_rows), "most_labels": int(most_labels)}, arrays
+    )
 
 
 def scaling_part(value_power: float, normalize: bool) -> Part:

@@ -136,7 +136,8 @@ def _train(job: Job, report: Report) -> tuple[Model, Progress]:
     parts[1].arrays["label_table"] = parts[1].arrays["label_table"].astype(config.weights_dtype)
     if job.earlier and rows.earlier_share:
         parts = retraining.averaged(parts, job.earlier, rows.earlier_share, column_counts(data.labels))
-    parts += [scaling, counts_part(rows.label_counts(), rows.rows)]
+    most_labels = np.diff(data.labels.indptr).max() if config.ranker else 0  # for want of a ranker
+    parts += [scaling, counts_part(rows.label_counts(), rows.rows, most_labels)]
     parts += [Part("sources", job.sources, {})] if job.out else []  # for --resume, once the run has finished
     saved = Saved(parts, job.schema, dataclasses.replace(config, devices=None).settings())
     with loop.clock("ranker"):
