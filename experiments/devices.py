@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", max(arguments.devices))
-    base = Config.from_settings(parse_assignments(arguments.set) | {"neighbours": 0})
+    base = Config.from_settings(parse_assignments(arguments.set) | {"neighbours": 0, "ranker": False})
     data, schema, test = read_folder(arguments.data, base)
     for devices in arguments.devices:
         config, scores = dataclasses.replace(base, devices=devices), []

@@ -2,7 +2,7 @@
 
     python experiments/exact_loss.py [--rows 16384] [--labels 131072] [--width 1024] [--negatives 8192]
 
-The vectors are synthetic, and the labels follow Zipf's law. Every version multiplies in bfloat16 on a GPU, and
+The vectors are synthetic; the labels follow Zipf's law. Every version multiplies in bfloat16 on a GPU, and
 gives the gradients of the hidden vectors and of a float32 table. Memory is what the compiled program needs
 beyond its arguments. "sampled" is the head's usual loss on the same batch.
 """

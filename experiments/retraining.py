@@ -87,7 +87,9 @@ def main() -> None:
     files = [read_xmc(split_file(arguments.data, name)) for name in ("train", "test")]
     results = defaultdict(list)
     for seed in range(arguments.seeds):
-        config = Config.from_settings(parse_assignments(arguments.set) | {"seed": seed, "neighbours": 0})
+        config = Config.from_settings(
+            parse_assignments(arguments.set) | {"seed": seed, "neighbours": 0, "ranker": False}
+        )
         data, test, old_labels = renumbered(*files, seed, arguments.share)
         for name, model in models(config, data, old_labels):
             results[name].append(scores(model, test, old_labels))

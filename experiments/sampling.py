@@ -58,9 +58,13 @@ def main() -> None:
     arguments = parser.parse_args()
     prepare_jax()
     data, schema, test = read_folder(arguments.folder)
-    common = {"batch_size": 128, "hidden": [512], "epochs": 10, "neighbours": 0} | parse_assignments(
-        arguments.set
-    )
+    common = {
+        "batch_size": 128,
+        "hidden": [512],
+        "epochs": 10,
+        "neighbours": 0,
+        "ranker": False,
+    } | parse_assignments(arguments.set)
     for percent in arguments.percents:
         for sampler in ("lsh", "uniform"):
             for seed in range(arguments.seeds):

@@ -191,7 +191,7 @@ def own_loop(case: Case, data: Dataset, seconds: float) -> float:
     feeder = Feeder(layout, examples, ONE_SHARD, 0, resident=True)
     epoch = feeder.shuffle(np.arange(data.labels.shape[0]), 0)
     feed = feeder.timed(feeder.feed(epoch, range(epoch.steps)), epoch, 0, (1, 1))
-    batches = [jax.jit(layout.batch)(feed, step % epoch.steps)[0] for step in range(period)]
+    batches = [jax.jit(layout.batch)(feed, step % epoch.steps)[0][:2] for step in range(period)]
 
     @jax.jit(donate_argnames=("words", "head"))
     def step(words: Any, head: Any, x: Any, y: Any) -> Any:

@@ -2,8 +2,8 @@
 
     python experiments/tagging.py data [CASE ...] [--seeds 0 1 2] [--set KEY=VALUE ...]
 
-`data` has the folders that make_tib_sid.py, make_debian.py and `python -m jslide.data.wordnet` write. Each run
-prints one JSON line.
+`data` has the folders that make_tib_sid.py, make_debian.py and `python -m jslide.data.wordnet` write. Each
+run prints one JSON line.
 """
 
 from __future__ import annotations

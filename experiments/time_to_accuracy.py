@@ -92,7 +92,9 @@ def main() -> None:
     arguments = parser.parse_args()
     prepare_jax()
     data, schema, test = read_folder(arguments.folder)
-    common = {"neighbours": 0, "valid_rows": 0, "test_each_epoch": True} | parse_assignments(arguments.set)
+    common = {"neighbours": 0, "ranker": False, "valid_rows": 0, "test_each_epoch": True} | parse_assignments(
+        arguments.set
+    )
 
     def jobs(sampler: str, **settings: Any) -> list[Job]:
         configs = (common | SAMPLERS[sampler] | settings | {"seed": seed} for seed in range(arguments.seeds))

@@ -27,7 +27,8 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
     """A scikit-learn classifier for very many labels, with one or several a row.
 
     scikit-learn cannot stratify or score lists of labels, so with those give its searches a splitter, such as
-    `cv=KFold(3, shuffle=True)`, and for F1 `scoring=jslide.micro_f1_scorer`. Where the first six arguments are None, they are derived from the data.
+    `cv=KFold(3, shuffle=True)`, and for F1 `scoring=jslide.micro_f1_scorer`. Where the first six
+    arguments are None, they are derived from the data.
 
     Args:
         hidden: The widths of the hidden layers.
@@ -39,8 +40,8 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         threshold: The probability from which `predict` gives a label, where rows have several: a number, or a
             mapping from labels to their own. None gives each row its best label, and any others from 0.5.
         precision: In place of `threshold`: the share of the labels that `predict` gives that should be right.
-        label_text: What the labels mean. For texts, a mapping from labels to their text, which may have labels
-            that no row has. For a matrix, one of the same features with a row for each of `classes_`.
+        label_text: What the labels mean. For texts, a mapping from labels to their text, which may have
+            labels that no row has. For a matrix, one of the same features with a row for each of `classes_`.
             "auto" takes the labels' names, if most share a word with the texts; None takes nothing.
         random_state: The seed.
         settings: Any other config keys of training, as in `{"head": "dot"}`.
@@ -152,9 +153,8 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         """
         rows = self._rows(X)
         ids, scores = self.model_.predict(rows, k, probabilities=probabilities)
-        return (
-            self.classes_[ids] if ids.min(initial=0) >= 0 else np.where(ids < 0, None, self.classes_[ids])
-        ), scores  # type: ignore[call-overload]
+        labels: Any = self.classes_[ids]
+        return np.where(ids < 0, np.array(None), labels) if (ids < 0).any() else labels, scores
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Dense [rows, labels], as in `Model.probabilities`; but with one label a row, each row sums to 1."""
@@ -287,7 +287,15 @@ def micro_f1_scorer(classifier: Any, X: Any, y: Any) -> float:
     Args:
         classifier: A fitted `SlideClassifier`, or a pipeline that ends in one.
         X: The rows.
-        y: A list of labels for each.
+        y: Their labels, in the form that it was fitted on.
     """
-    pairs = [(set(found), set(true)) for found, true in zip(classifier.predict(X), y, strict=True)]
-    return 2 * sum(len(a & b) for a, b in pairs) / max(sum(len(a) + len(b) for a, b in pairs), 1)
+    predicted = classifier.predict(X)
+    found, true = (_pairs(labels, getattr(predicted, "ndim", 1) == 2) for labels in (predicted, y))
+    return 2 * len(found & true) / max(len(found) + len(true), 1)
+
+
+def _pairs(y: Any, is_matrix: bool) -> set[tuple[int, Any]]:
+    """Each row's number with each of its labels."""
+    matrix, form = read_labels(y, lists_may_be_matrix=is_matrix)
+    rows, columns = matrix.nonzero()
+    return set(zip(rows.tolist(), form.classes[columns].tolist(), strict=True))

@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -229,3 +230,11 @@ def test_with_too_few_rows_for_a_ranker_a_row_with_three_labels_still_gets_all_t
     classifier = small(threshold=0.5).fit(X, y)
     assert not classifier.model_.is_calibrated
     assert list(map(sorted, classifier.predict(X))) == y
+
+
+@pytest.mark.parametrize(
+    "form", [np.array, sparse.csr_matrix, lambda m: [np.flatnonzero(r).tolist() for r in m]]
+)
+def test_the_f1_scorer_counts_pairs_in_every_form_of_labels(form):
+    classifier = SimpleNamespace(predict=lambda X: form([[1, 1, 0], [0, 0, 0], [0, 0, 1]]))
+    assert jslide.micro_f1_scorer(classifier, None, form([[1, 0, 0], [0, 1, 0], [0, 1, 1]])) == 4 / 7

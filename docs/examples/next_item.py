@@ -1,8 +1,8 @@
-"""SASRec (NNX) recommends a user's next item. An item's vector is its title, through a tower, plus a free row.
+"""SASRec (NNX) recommends the next item. An item's vector is its title, through a tower, plus a free row.
 
     python docs/examples/next_item.py data/amazon-beauty
 
-The folder has sequences.txt, whose lines are a user and then item ids from 1, oldest first; and items.tsv, with
+The folder has sequences.txt, whose lines are a user and item ids from 1, oldest first; and items.tsv, with
 a header and the title in its last column. A user's last item is the test, and the one before it validates.
 All items are ranked, first with the user's past ones hidden, and then with none hidden.
 """

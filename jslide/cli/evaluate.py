@@ -22,8 +22,8 @@ _HEADER = b"label,training_rows,true,selected,right,precision,recall,f1,recall@5
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(
         "evaluate",
-        "Print P@k, nDCG@k, recall@k, PSP@k, PSnDCG@k, ECE@5, and F1 at a threshold, in percent over all of FILE, "
-        "as a JSON line.",
+        "Print P@k, nDCG@k, recall@k, PSP@k, PSnDCG@k, ECE@5, and F1 at a threshold, in percent over "
+        "all of FILE, as a JSON line.",
         "labelled rows in any format that training takes",
         "how FILE is read, or neighbours, ranker, propensity_a and propensity_b (default: as in training)",
     )

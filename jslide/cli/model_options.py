@@ -99,10 +99,9 @@ def start_model(request: Request) -> Model:
 def chosen_threshold(arguments: argparse.Namespace, model: Model) -> float | None:
     """That of --threshold or --precision."""
     if arguments.precision:
-        logger.info(
-            f"Selecting the labels with a probability from {(found := model.threshold_for(arguments.precision)):.4f}."
-        )
-        return found
+        threshold = model.threshold_for(arguments.precision)
+        logger.info(f"Selecting the labels with a probability from {threshold:.4f}.")
+        return threshold
     if not model.is_calibrated and (arguments.threshold or getattr(arguments, "probabilities", False)):
         logger.warning("The model has no ranker, so its probabilities are not calibrated.")
     return arguments.threshold

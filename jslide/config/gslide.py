@@ -63,6 +63,7 @@ _ALGORITHM = {
     "bias_init_scale": 0.01,
     "weights_dtype": "float32",
     "neighbours": 0,
+    "ranker": False,
     "loss": "softmax",
     "label_weight_power": 1.0,
     "schedule": "constant",

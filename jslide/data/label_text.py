@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
@@ -22,7 +23,7 @@ from jslide.io.pairs import is_binary, read_matrix
 
 logger = logging.getLogger("jslide")
 
-Meanings = LabelTexts | sparse.csr_matrix | str  # or "auto", or "none"
+Meanings: TypeAlias = LabelTexts | sparse.csr_matrix | str  # or "auto", or "none"
 
 
 def read_meanings(path: str, schema: Schema, options: ReadOptions) -> Meanings:
@@ -95,8 +96,8 @@ def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
         )
     new, lacking = [name for name in names if name not in known], len(known.keys() - text_of.keys())
     logger.info(
-        f"{given.source}: text for {counted(len(names), 'label')}, of which {len(new):,} have no training row. "
-        f"{lacking:,} more have no text."
+        f"{given.source}: text for {counted(len(names), 'label')}, of which {len(new):,} have no training "
+        f"row. {lacking:,} more have no text."
     )
     if new:
         schema = replace(schema, labels=len(known) + len(new), label_names=[*known, *new])
@@ -120,7 +121,8 @@ def _from_matrix(matrix: sparse.csr_matrix, schema: Schema) -> tuple[Schema, spa
         raise DataError("the rows are text, so label_text must map labels to their text.")
     if labels < schema.labels or (schema.label_names and labels > schema.labels):
         raise DataError(
-            f"the label features have {labels:,} rows, but there are {schema.labels:,} labels. Give each a row."
+            f"the label features have {labels:,} rows, but there are {schema.labels:,} labels. "
+            "Give each a row."
         )
     declared = schema.declared and (features, labels) == (schema.features, schema.labels)
     return replace(schema, features=features, labels=labels, declared=declared), with_width(matrix, features)
@@ -145,15 +147,15 @@ def _names_are_words(schema: Schema) -> bool:
     is_usual = np.bincount(counts.indices, minlength=len(words)) > max(schema.labels / 2, 1)
     is_number = pc.utf8_is_numeric(words).to_numpy(zero_copy_only=False)
     is_shared = (positions_in(words, schema.featurizer.vocabulary) >= 0) & ~is_usual & ~is_number
-    return 2 * np.count_nonzero(counts @ is_shared.astype(np.float32)) > schema.labels
+    return 2 * int(np.count_nonzero(counts @ is_shared.astype(np.float32))) > schema.labels
 
 
 def _rows_are_labels(data: Dataset, schema: Schema) -> bool:
-    """Ids may match labels by chance, as numbers do. Then few match, or rows have the labels that they name."""
+    """Ids may match labels by chance, as numbers do. Then few match, or rows have the labels they name."""
     own = replace(schema, rows_are_labels=True).own_labels(data.row_ids)
     if own is None or 100 * len(rows := np.flatnonzero(own >= 0)) <= len(own):
         return schema.rows_are_labels
-    if 10 * (true := np.count_nonzero(data.labels[rows, own[rows]])) > len(rows):
+    if 10 * (true := int(np.count_nonzero(data.labels[rows, own[rows]]))) > len(rows):
         logger.info(f"The ids of {counted(true, 'row')} name their own labels, so ids exclude no label.")
         return False
     logger.info(

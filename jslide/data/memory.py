@@ -66,7 +66,7 @@ def to_features(X: Any, schema: Schema) -> tuple[sparse.csr_matrix, list[str] | 
     """
     if schema.featurizer is None:
         raise DataError("the model was trained on numbered features, so it takes a matrix and not text.")
-    blocks, ids = [], list[str]()
+    blocks, ids = list[sparse.csr_matrix](), list[str]()
     for records in read_memory(X, schema.remembered):
         if not blocks:
             alignment.check_columns(records.columns, schema, NAME)

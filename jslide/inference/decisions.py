@@ -25,7 +25,7 @@ class Curve(NamedTuple):
 
     @classmethod
     def of(cls, probabilities: np.ndarray, hits: np.ndarray, true_labels: int) -> Curve:
-        """From (row, label) pairs, and which are right. `true_labels` counts those that are not among them."""
+        """From (row, label) pairs, and which are right. `true_labels` also counts those not among them."""
         order = np.argsort(-probabilities, kind="stable")
         chosen = np.unique(np.geomspace(min(_LEAST_CHOSEN, len(order)), len(order), _POINTS).astype(int))
         right = np.cumsum(hits[order])[chosen - 1]

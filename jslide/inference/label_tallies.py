@@ -22,7 +22,7 @@ class LabelTallies:
         self._threshold, self._errors, self._pairs = threshold, np.zeros(_BINS), 0
 
     def add(self, labels: csr_matrix, ids: np.ndarray, chances: np.ndarray) -> None:
-        """`ids` and `chances` are [rows, n], best first, and include every label that passes the threshold."""
+        """`ids` and `chances` are [rows, n], best first, and have every label that passes the threshold."""
         rows, places = np.nonzero(
             (ids >= 0) & ((np.arange(ids.shape[1]) < TOP) | (chances >= self._threshold))
         )

@@ -24,7 +24,7 @@ _BLOCK_PLACES = 1 << 22  # rows times k: the predictions held at once
 
 
 def evaluate(model: Model, dataset: Dataset, ks: Sequence[int] = (1, 3, 5), **options: Any) -> dict[str, Any]:
-    """What `Scorer` and `LabelTallies` give for the model's predictions. The options are those of `measure`."""
+    """What `Scorer` and `LabelTallies` give for the model. The options are those of `measure`."""
     return measure(model, dataset, ks, **options)[0]
 
 
@@ -89,7 +89,7 @@ def ranking_metrics(
         ids: [rows, n] predicted labels, best first, as `top_k` and `predict` give them.
         targets: The true labels: ids, [rows] or [rows, n] with -1 in empty places; or a sparse matrix.
         ks: The ranks to score at.
-        label_counts: [labels], each one's training rows. It adds the propensity-scored "psp@k" and "psndcg@k".
+        label_counts: [labels], each one's training rows. It adds propensity-scored "psp@k" and "psndcg@k".
         training_rows: Their number, by default the sum of the counts, which is right for one label a row.
 
     Example:

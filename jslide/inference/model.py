@@ -220,8 +220,8 @@ class Model:
             return curve.balanced_threshold if precision is None else curve.threshold_for(precision)
         if precision is not None:
             raise ConfigError(
-                "the model is not calibrated, so no threshold is known to give a precision. Give a threshold, "
-                "or train it with a ranker, which takes 500 labelled rows."
+                "the model is not calibrated, so no threshold is known to give a precision. Give a "
+                "threshold, or train it with a ranker, which takes 500 labelled rows."
             )
         return USUAL_THRESHOLD
 

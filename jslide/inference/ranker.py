@@ -1,4 +1,4 @@
-"""Scores a shortlist with small networks that were fitted on held-out rows. A score is calibrated log-odds."""
+"""Scores a shortlist with small networks fitted on held-out rows. A score is calibrated log-odds."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Ranker:
         return cls(saved.needed(KINDS["neighbours" in signals]), signals)
 
     def best(self, rows: Rows, backend: Any, k: int, fetch: int, search: str, probabilities: bool) -> Any:
-        """The ids and scores of each row's best `k`. `fetch` of the network's best are enough to find them."""
+        """The ids and scores of each row's best `k`. `fetch` of the network's best suffice to find them."""
         shortlist, scores = self._judge(rows, backend, search)
         ids = shortlist.ids
         if fetch > NETWORK_LABELS:

@@ -62,7 +62,7 @@ class VoteRanking:
         self._draws = max(float(saved.label_counts.sum()) / max(saved.training_rows, 1), 1.0)
 
     def best(self, rows: Rows, backend: Any, k: int, fetch: int, search: str, probabilities: bool) -> Any:
-        """The ids and scores of each row's best `k`. `fetch` of the network's best are enough to find them."""
+        """The ids and scores of each row's best `k`. `fetch` of the network's best suffice to find them."""
         votes = self._votes(rows, backend)
         found = backend.score(rows.inputs, fetch, votes.ids, search=search)
         rows.check_finite(found.finite & (found.logits < np.inf).all(axis=1))
@@ -78,7 +78,7 @@ class VoteRanking:
     def _chances(self, rows: Rows, backend: Any, votes: Votes, ids: np.ndarray | None) -> np.ndarray:
         """That a label is among as many draws from the softmax as a training row has labels.
 
-        A row whose n best labels share the softmax may well have n, so it gets more draws, within the model's limit.
+        A row whose n best labels share the softmax may well have n, so it gets more draws, up to a limit.
         """
         logs, draws = log_softmax(backend, rows.inputs, votes, ids), np.float32(self._draws)
         if self._most_draws > self._draws:

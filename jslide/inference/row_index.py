@@ -201,7 +201,7 @@ def dots_with(queries: csr_matrix, rows: csr_matrix, offsets: np.ndarray) -> np.
 def _cosines(
     index: RowIndex, queries: csr_matrix, rows: csr_matrix, found: np.ndarray, offsets: np.ndarray
 ) -> np.ndarray:
-    """Of each query with its rows among `found`. One long row may be found by all, so few are copied at once."""
+    """Of each query with its rows among `found`. All may find one long row, so few are copied at once."""
     totals = offsets_of(rows.indptr[found + 1] - rows.indptr[found])[offsets]
     cuts = np.unique(
         [0, *np.searchsorted(totals, np.arange(0, totals[-1], 4 * _BLOCK_VALUES)), len(totals) - 1]

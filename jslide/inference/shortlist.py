@@ -42,8 +42,8 @@ class Shortlist(NamedTuple):
         listed, ranks = ids >= 0, np.argsort(np.argsort(-logits, axis=1, kind="stable"), axis=1)
         # An empty place takes the label of its row's first rank, which changes no largest value.
         ids = np.where(listed, ids, np.take_along_axis(ids, logits.argmax(axis=1)[:, None], axis=1).clip(0))
-        values = [logits, *(column for each in self.evidence for column in each.at(rows, ids))]
-        values = np.stack(np.broadcast_arrays(*values), axis=1, dtype=np.float32)
+        columns = [logits, *(column for each in self.evidence for column in each.at(rows, ids))]
+        values = np.stack(np.broadcast_arrays(*columns), axis=1, dtype=np.float32)
         row_of, totals = np.nonzero(listed)[0], special.logsumexp(logits, axis=1)
         own = values.transpose(0, 2, 1)[listed]
         ranked = own[:, 0] - totals[row_of], np.log1p(ranks[listed])

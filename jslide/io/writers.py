@@ -76,7 +76,7 @@ class PredictionWriter:
         record_ids: Sequence[str] | None = None,
         k: int | None = None,
     ) -> None:
-        """`ids` and `scores` are [rows, n], best first. An id of -1 is no label. CSV has room for `k`, or n."""
+        """`ids` and `scores` are [rows, n], best first. -1 is no label. CSV has room for `k`, or n."""
         ids, scores = np.asarray(ids), np.asarray(scores, np.float32)
         present = ids >= 0
         counts = present.sum(axis=1)

@@ -22,7 +22,7 @@ class Lottery(NamedTuple):
     Tickets are whole numbers, so rounding never makes a label's chance differ from the one that is stated.
     """
 
-    # int32: the labels so common that they are always active, and hold no tickets. Orbax saves no empty array.
+    # int32: labels so common that they are always active, and hold no tickets. Orbax saves no empty array.
     certain: jax.Array | None
     ends: jax.Array  # [labels] uint32: one past each label's last ticket
     log_chance: jax.Array  # [labels] float32, for the sampler that made it

@@ -23,7 +23,7 @@ _FREE_SHARE = 0.1  # of the table's first weights, so that a label starts out as
 
 
 def text_sizes(label_features: csr_matrix) -> tuple[int, ...]:
-    """All that the module's shapes depend on: the stored values, and the longest text of each of some bins."""
+    """All that the module's shapes depend on: the stored values, and the longest text in each bin."""
     lengths = np.sort(np.diff(label_features.indptr))[::-1]
     return max(label_features.nnz, 1), *lengths[:: -(-len(lengths) // _BINS)].tolist()
 

@@ -105,7 +105,7 @@ class Objective:
     def _backward(self, weights: Weights, active: Active, residuals: Any, scores_grad: Any) -> Any:
         shards, (pullback, shares) = self.shards, self._devices.unstack(residuals)
         if isinstance(self.loss, LogitLoss):
-            own = shards.own(scores_grad[0], axis=1)
+            own: Any = shards.own(scores_grad[0], axis=1)
         else:
             own = self.batch.own(scores_grad[0]) * shares[0], jnp.where(shares[1], scores_grad[1], 0)
         hidden_grad, vectors_grad, bias_grad, scale_grad = pullback(own)

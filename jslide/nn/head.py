@@ -104,7 +104,7 @@ class SampledHead(nnx.Module):
         self._loss, self._label_weight_power = nnx.static(loss), float(label_weight_power)
 
         key, table = next_key(rngs), functools.partial(RowTable, labels, mesh=mesh, axis=axis)
-        first = {"rngs": noise.fold_in(key, 0), "init_scale": init_scale, "dtype": dtype}
+        first: dict[str, Any] = {"rngs": noise.fold_in(key, 0), "init_scale": init_scale, "dtype": dtype}
         self.table: Any = nnx.data(None if label_vectors == "encoder" else table(width, optimizer, **first))
         undecayed = optimizer and dataclasses.replace(optimizer, weight_decay=0.0)
         self.bias = nnx.data(

@@ -95,7 +95,7 @@ def apply_rows(
     return weights.astype(table.dtype).reshape(table.shape), RowAdamState(state.count + 1, tuple(moments))
 
 
-def _as_matrix(array: jax.Array) -> jax.Array:
+def _as_matrix(array: Any) -> jax.Array:
     return array[:, None] if array.ndim == 1 else array
 
 

@@ -62,7 +62,7 @@ class RowGrad(Gradient):
     def shards(self) -> Shards:
         return self.origin.shards if self.origin else ONE_SHARD
 
-    def __iter__(self) -> Iterator[jax.Array]:
+    def __iter__(self) -> Iterator[Any]:
         return iter((self.ids, self.values))
 
     def __len__(self) -> int:

@@ -155,7 +155,7 @@ class RowTable(nnx.Module):
         def step(weights: jax.Array, state: Any, rows: Any, dense: list[jax.Array], rate_scale: Any) -> Any:
             if rows is not None:
                 rows = RowGrad(shards.local_ids(rows.ids, block), rows.values, by_direction=rows.by_direction)
-            total = sum(dense, 0 if rows is None else to_dense(block, rows)) if dense else rows
+            total: Any = sum(dense, 0 if rows is None else to_dense(block, rows)) if dense else rows
             return apply_rows(optimizer, weights, state, total, rate_scale)
 
         held = shards.split, self._state_specs()
@@ -200,8 +200,8 @@ class RowTable(nnx.Module):
         shards, weights = self.shards, self.weights.get_value()
         if len(weights) != (wanted := shards.block(self.rows) * (1 if shards.is_local else shards.count)):
             raise ConfigError(
-                f"the table should have {wanted} rows here, but has {len(weights)}. Restore only the state of "
-                "one of the same size, and pass it to shard_map with jslide.partition_specs."
+                f"the table should have {wanted} rows here, but has {len(weights)}. Restore only the state "
+                "of one of the same size, and pass it to shard_map with jslide.partition_specs."
             )
         return weights
 

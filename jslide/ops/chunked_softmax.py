@@ -53,7 +53,7 @@ def _backward(saved: Any, gradients: tuple[jax.Array, jax.Array]) -> tuple[Any, 
     rounded, factors = hidden.astype(labels.dtype), jnp.where(total > NOTHING / 2, total_grad, 0)
 
     def add(first: jax.Array, chunk: Any, sums: Any) -> Any:
-        cells = _softmax(rounded, *chunk, total, factors)
+        cells = _softmax(rounded, chunk[0], chunk[1], chunk[2], total, factors)
         cells = cells.at[positives.rows, chunk[2].ids].add(positives_grad.astype(cells.dtype), mode="drop")
         return (
             sums[0] + jnp.dot(cells, chunk[0], preferred_element_type=jnp.float32),

@@ -65,7 +65,7 @@ def add_terms(sums: jax.Array, rows: SparseRows, places: jax.Array, gradient: ja
 def _add_scaled(
     sums: jax.Array, places: jax.Array, source: jax.Array, origins: jax.Array, factors: jax.Array
 ) -> jax.Array:
-    """Adds each `source[origin] * factor` to `sums[place]`. A card fuses that; a CPU first writes the terms."""
+    """Adds each `source[origin] * factor` to `sums[place]`. A card fuses that; a CPU writes the terms."""
 
     def add(sums: jax.Array, part: Any) -> tuple[jax.Array, None]:
         terms = source.at[part[1]].get(mode="clip").astype(jnp.float32) * part[2][:, None]

@@ -31,7 +31,7 @@ def reshard(x: Any, spec: PartitionSpec) -> Any:
     """Makes an array's type say `spec`, if its mesh has explicit axes. Other arrays need nothing."""
     if not isinstance(x, jax.Array) or not (mesh := jax.typeof(x).sharding.mesh).explicit_axes:
         return x
-    where = x.sharding.mesh if not isinstance(x, jax.core.Tracer) else mesh
+    where = mesh if isinstance(x, jax.core.Tracer) else x.sharding.mesh  # type: ignore[attr-defined]
     return jax.sharding.reshard(x, NamedSharding(where, _only(spec, set(mesh.explicit_axes))))
 
 

@@ -38,7 +38,7 @@ class Shards:
         return cls() if mesh is None else cls(mesh, axis or mesh.axis_names[-1])
 
     @classmethod
-    def of_batch(cls, array: Any, axis: Any, mesh: Mesh | None) -> Shards:
+    def of_batch(cls, array: Any, axis: Any, mesh: Any) -> Shards:
         """The `axis` that an array's rows are to be split along, by default any that its type names."""
         typed = jax.typeof(array).sharding
         axis, mesh = axis or next(iter(typed.spec), None), mesh or typed.mesh

@@ -24,7 +24,7 @@ class Examples(NamedTuple):
 
     inputs: Any  # a pytree of them, which the encoder gets a batch of; a matrix as `SparseRows`
     labels: csr_matrix  # its values weigh the labels in the loss
-    exclude: np.ndarray | None = None  # [rows, 1]: the label that a row is, or -1
+    exclude: Any = None  # [rows, 1]: the label that a row is, or -1
 
     def take(self, rows: np.ndarray) -> Examples:
         return jax.tree.map(lambda column: column[rows], self)

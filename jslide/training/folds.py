@@ -28,7 +28,7 @@ def plan_folds(
     """Folds of the rows `among`, and whether a last pass must train on all rows. Small data is cross-fitted.
 
     Held rows are a random sample, and so have labels that their pass never saw as often as new rows will.
-    With `hides_labels`, some more labels lose all their rows, as those have that are known only by their text.
+    With `hides_labels`, some more labels lose all their rows, like those known only by their text.
     """
     rng, every = np.random.default_rng([config.seed, 1]), np.arange(labels.shape[0], dtype=np.int32)
     among = among[np.diff(labels.indptr)[among] > 0]
@@ -51,7 +51,7 @@ def plan_folds(
 def _shuffled_in_runs(
     among: np.ndarray, labels: csr_matrix, size: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Rows that are side by side in a file often share a source, which new rows will not, so they stay together.
+    """Adjacent rows often share a source, which new rows will not, so they stay together.
 
     In a file that is sorted by label, that would take all the rows of many labels, so there they are parted.
     """

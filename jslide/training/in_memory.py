@@ -79,7 +79,7 @@ def _earlier(init_from: Any) -> Saved | None:
         raise ConfigError(
             f"init_from must be a fitted classifier, a Model or a folder; got {init_from!r:.60}."
         )
-    return init_from and init_from.__getstate__()
+    return init_from.__getstate__() if init_from else None
 
 
 def _meanings(label_text: Any) -> Meanings:

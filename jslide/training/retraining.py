@@ -106,14 +106,15 @@ def _blended(part: Part, old: Part, shares: float | np.ndarray) -> Part:
 
 
 def _joined(config: Config, data: Dataset, weights: np.ndarray | None, kept: Dataset) -> TrainingSet:
-    """`data`, then the kept rows. Unless it is to append, a row that is given again has only its new labels."""
+    """`data`, then the kept rows. Unless it is to append, a row given again has only its new labels."""
     given, known = (np.fromiter(_digests(part.features), "S12") for part in (data, kept))
     rows = np.flatnonzero(config.append | ~np.isin(known, given))
     replaced, repeats = len(known) - len(rows), np.count_nonzero(np.isin(given, known))
     logger.log(
         logging.WARNING if replaced > repeats else logging.INFO,
-        f"Rehearsing {counted(len(rows), 'row')} that the earlier model kept. {counted(replaced, 'more is', 'more are')} "
-        f"replaced by new rows with the same features.{' To keep those too, set append=true.' * bool(replaced)}",
+        f"Rehearsing {counted(len(rows), 'row')} that the earlier model kept. "
+        f"{counted(replaced, 'more is', 'more are')} replaced by new rows with the same features."
+        f"{' To keep those too, set append=true.' * bool(replaced)}",
     )
     features, labels = (
         sparse.vstack([new, with_width(old[rows], new.shape[1])], format="csr")

@@ -30,7 +30,7 @@ def test_each_key_reaches_its_own_setting():
         min_active_labels=100, learning_rate=0.01, b1=0.8, b2=0.95, rebuild_rows=160, reshuffle_rows=480,
         epochs=5, sampler="per_row", hash="wta", overlapping_digits=True, activation="relu", head="dot",
         output_bias=True, normalize=False, dropout=0, input_dropout=0, init_scale=0.01, bias_init_scale=0.01,
-        neighbours=0, loss="softmax", label_weight_power=1, schedule="constant", eps=1e-8,
+        neighbours=0, ranker=False, loss="softmax", label_weight_power=1, schedule="constant", eps=1e-8,
         second_moment="element", valid_rows=0, test_each_epoch=True,
     )  # fmt: skip
 

@@ -39,7 +39,7 @@ def label_features_of(saved: Saved) -> csr_matrix | None:
 
 
 class TextMatches:
-    """For each kind of feature: the cosine of the row and the label, and the share of the label in the row."""
+    """For each kind of feature: the cosine of row and label, and the share of the label in the row."""
 
     def __init__(self, labels: csr_matrix, index: RowIndex, kinds: list[np.ndarray]) -> None:
         self._labels, self._index, self._kinds = labels, index.checked(labels.shape), kinds

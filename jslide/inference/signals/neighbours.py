@@ -61,7 +61,7 @@ class NeighbourVotes:
         return Evidence(proposed, at)
 
     def _tally(self, hidden: np.ndarray, queries: csr_matrix, near: csr_matrix) -> Any:
-        """The proposals; each row's soft largest cosine and its likely number of labels; and each label's votes."""
+        """The proposals; each row's soft largest cosine and likely number of labels; each label's votes."""
         count, sizes = len(hidden), np.diff(near.indptr)
         row_of = np.arange(count).repeat(sizes)
         cosines = np.einsum("nd,nd->n", self._vectors[near.indices].astype(np.float32), hidden[row_of])
