@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda12 || echo cpu)
 DEMO := data/synthetic
 
-.PHONY: demo test lint test-versions
+.PHONY: demo test test-network lint test-versions
 
 demo: $(VENV)/installed-$(EXTRA)
 	$(BIN)/python -m jslide.data.synthetic $(DEMO)
@@ -16,6 +16,10 @@ demo: $(VENV)/installed-$(EXTRA)
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The tests that download a model from Hugging Face.
+test-network: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -m network tests/encoders
 
 # The tests, with the lowest versions that pyproject.toml allows, and then the newest, which need Python 3.12.
 NEWEST_PYTHON ?= python3.12

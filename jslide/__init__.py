@@ -30,6 +30,7 @@ _HOMES = {
     "ops.backend": "use_backend",
     "lsh.active": "Active Sampler active_set",
     "lsh.shared": "SharedSampler",
+    "lsh.mining": "mine_negatives",
     "lsh.full": "FullSampler",
     "lsh.unigram": "LogUniformSampler UnigramSampler",
     "lsh.checks": "check_sampler",

@@ -20,7 +20,7 @@ from jslide.inference.decisions import check_share
 from jslide.io.arrays import as_features
 from jslide.io.matrices import make_csr, offsets_of
 
-_SHARED_KEYS = ("hidden", "epochs", "batch_size", "learning_rate", "dropout", "active_labels")
+_SHARED_KEYS = ("hidden", "epochs", "batch_size", "learning_rate", "dropout", "active_labels", "encoder")
 
 
 class SlideClassifier(ClassifierMixin, BaseEstimator):
@@ -43,6 +43,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         label_text: What the labels mean. For texts, a mapping from labels to their text, which may have
             labels that no row has. For a matrix, one of the same features with a row for each of `classes_`.
             "auto" takes the labels' names, if most share a word with the texts; None takes nothing.
+        encoder: A pretrained text encoder to fine-tune beside the network: a Hugging Face name, or a folder.
         random_state: The seed.
         settings: Any other config keys of training, as in `{"head": "dot"}`.
 
@@ -57,7 +58,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         >>> labels, chances = classifier.predict_top_k(X, k=2, probabilities=True)
     """
 
-    precision, label_text = None, "auto"  # as a pickle of release 0.1 has neither
+    precision, label_text, encoder = None, "auto", None  # as a pickle of release 0.1 has none of them
 
     def __init__(
         self,
@@ -71,6 +72,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         threshold: float | Mapping[Any, float] | None = None,
         precision: float | None = None,
         label_text: Any = "auto",
+        encoder: str | os.PathLike[str] | None = None,
         random_state: int | np.random.RandomState | None = 0,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
@@ -83,6 +85,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         self.threshold = threshold
         self.precision = precision
         self.label_text = label_text
+        self.encoder = encoder
         self.random_state = random_state
         self.settings = settings
 
@@ -221,6 +224,8 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
                 f"random_state must be a whole number from 0, a RandomState or None; got {seed!r}."
             )
         shared = {key: value for key in _SHARED_KEYS if (value := getattr(self, key)) is not None}
+        if isinstance(self.encoder, os.PathLike):
+            shared["encoder"] = os.fspath(self.encoder)
         return shared | settings | {"seed": seed}
 
     def _check_threshold(self, form: LabelForm) -> None:

@@ -1,4 +1,4 @@
-"""The export command: the label vectors, for an outside index."""
+"""The export command: the label vectors, for an outside index; or the tuned encoder."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from pathlib import Path
 from jslide.cli.output import write_whole
 from jslide.errors import InputError
 from jslide.inference.model import from_saved
+from jslide.io.pretrained import write_sentence_transformer
 from jslide.saved.array_files import header
 from jslide.saved.folder import read_model
+from jslide.saved.transformer import pretrained_of
 
 logger = logging.getLogger("jslide")
 
@@ -28,9 +30,25 @@ def main(argv: list[str] | None = None) -> None:
         "Label names, if the model has them, go to OUT.names.json in the same order.",
     )
     parser.add_argument("model", metavar="MODEL_DIR", help="the --out folder of a training run")
-    parser.add_argument("out", metavar="OUT.npy", type=Path)
+    parser.add_argument("out", metavar="OUT", type=Path, help="a .npy file; or with --encoder a new folder")
+    parser.add_argument(
+        "--encoder", action="store_true", help="write the tuned encoder instead, for sentence-transformers"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
     arguments = parser.parse_args(argv)
+    (_export_encoder if arguments.encoder else _export_vectors)(arguments)
+
+
+def _export_encoder(arguments: argparse.Namespace) -> None:
+    if not (saved := read_model(arguments.model)).part("transformer"):
+        raise InputError(f"{arguments.model} has no pretrained encoder. Train one with --set encoder=NAME.")
+    if arguments.overwrite:
+        raise InputError("--encoder replaces no folder. Leave --overwrite out, and name a new one.")
+    write_sentence_transformer(arguments.out, pretrained_of(saved))
+    logger.info(f"Wrote the encoder to {arguments.out}")
+
+
+def _export_vectors(arguments: argparse.Namespace) -> None:
     out = arguments.out
     if out.suffix != ".npy" or out.is_dir():
         raise InputError(f"{out} must name a file that ends in .npy, such as labels.npy.")

@@ -48,20 +48,18 @@ def main(argv: list[str] | None = None) -> None:
 
     done, step = 0, max(_MOST_PREDICTIONS // min(k or _USUAL_K, schema.labels), 1)
     for block in itertools.chain(first, blocks):
-        for start in range(0, block.features.shape[0], step):
-            rows = slice(start, start + step)
-            features = block.features[rows]
-            exclude = None if exclusions is None else _rows_from(exclusions, done, features.shape[0])
-            row_ids = None if block.ids is None else block.ids[rows]
-            options: dict[str, Any] = {"exclude": exclude, "search": arguments.search, "row_ids": row_ids}
+        for start in range(0, len(block), step):
+            rows = block.take(np.arange(start, min(start + step, len(block))))
+            exclude = None if exclusions is None else _rows_from(exclusions, done, len(rows))
+            options: dict[str, Any] = {"exclude": exclude, "search": arguments.search}
             if threshold:
-                ids, scores = model.select(features, threshold, k=k, **options)
+                ids, scores = model.select(rows, threshold, k=k, **options)
             else:
                 ids, scores = model.predict(
-                    features, k or _USUAL_K, probabilities=arguments.probabilities, **options
+                    rows, k or _USUAL_K, probabilities=arguments.probabilities, **options
                 )
-            writer.write(ids, scores, row_ids, k and min(k, schema.labels))
-            done += features.shape[0]
+            writer.write(ids, scores, rows.row_ids, k and min(k, schema.labels))
+            done += len(rows)
     if exclusions is not None and exclusions.shape[0] > done:
         raise DataError(
             f"it names row {exclusions.shape[0] - 1}, but the data has only {counted(done, 'row')}, "

@@ -55,8 +55,11 @@ def typed_keys(arguments: argparse.Namespace) -> set[str]:
 
 
 def check_inputs(config: Config, config_file: str | None) -> None:
-    if not config.train:
-        raise ConfigError("there is no training data. Give --train FILE, or a --config that sets train.")
+    if not (config.train or (config.encoder and config.label_text_file)):
+        remedy = " With no rows, an encoder needs --label-text FILE." * bool(config.encoder)
+        raise ConfigError(
+            f"there is no training data. Give --train FILE, or a --config that sets train.{remedy}"
+        )
     if config.filter and not config.test:
         raise ConfigError("--filter names labels of test rows, so it needs --test FILE.")
     if config.test_each_epoch and not config.test:

@@ -23,12 +23,13 @@ from jslide.config.files import read_settings_file
 from jslide.config.keys import KEYS, Config
 from jslide.config.unused import unused_keys
 from jslide.data.dataset import Dataset
-from jslide.data.label_text import read_meanings, with_meanings
+from jslide.data.label_text import labels_alone, read_meanings, with_meanings
 from jslide.data.schema import Schema
 from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
 from jslide.inference.signals.label_text import label_features_of
-from jslide.io.label_texts import beside
+from jslide.io.label_texts import beside, read_label_texts
+from jslide.io.pretrained import check_pretrained
 from jslide.saved.folder import has_model, read_model
 from jslide.saved.parts import Saved
 from jslide.training import folder
@@ -90,9 +91,12 @@ def _train(
         config = resumed_config(config, out)
     elif finished:  # its files are read as they were then
         config = inherit_settings(config, finished.settings, unset=KEYS)[0]
-    assert config.train
+    if config.encoder:
+        check_pretrained(config.encoder)  # a mistyped name must not wait for the data
 
-    is_large = os.path.isfile(config.train) and os.path.getsize(config.train) > _SLOW_TO_READ_BYTES
+    is_large = (
+        os.path.isfile(config.train or "") and os.path.getsize(config.train or "") > _SLOW_TO_READ_BYTES
+    )
     starting = threading.Thread(target=_start_jax if is_large else None)
     starting.start()
     data, schema = _read_training(config, given, typed_keys(arguments), earlier)
@@ -124,7 +128,8 @@ def _train(
 def _read_training(
     config: Config, given: dict[str, Any], typed: Collection[str], earlier: Saved | None
 ) -> tuple[Dataset, Schema]:
-    assert config.train
+    if not config.train:
+        return labels_alone(read_label_texts(config.label_text, config), config)
     options = earlier_reading(earlier, config, given) if earlier else config
     data, schema = read_training(config.train, options, earlier.schema if earlier else None)
     config.check_sizes(schema.features, schema.labels)

@@ -63,6 +63,15 @@ class Config(ReadOptions):
     ranker: bool = _key(bool, True)
     ranker_rows: int = _key(int, 4000, 100, 1 << 20)  # held out to fit it on
 
+    # Pretrained encoder
+    encoder: str | None = _key(str)  # a Hugging Face name, or a folder
+    finetune: bool = _key(bool, True)
+    max_tokens: int | None = _key(int, None, 1, 1 << 16)
+    mining: str = _key(("auto", "tables", "exact", "none"), "auto")
+    encoder_epochs: int | None = _key(int, None, 1, 1_000_000)
+    encoder_batch_size: int | None = _key(int, None, 1, 1 << 20)
+    encoder_learning_rate: float | None = _key(float, None, _ABOVE_ZERO)
+
     # Loss and optimizer
     loss: str | None = _key(("decoupled", "softmax"))
     label_weight_power: float = _key(float, 0.6, 0, 1)  # each of a row's n labels weighs n ** -power
@@ -128,6 +137,10 @@ class Config(ReadOptions):
     def label_text_file(self) -> str | None:
         return None if self.label_text in ("auto", "none") else self.label_text
 
+    @property
+    def keeps_texts(self) -> bool:
+        return self.encoder is not None
+
     def check_sizes(self, features: int, labels: int) -> None:
         """Those of the training data."""
         for key, given, found in (("features", self.features, features), ("labels", self.labels, labels)):
@@ -164,6 +177,11 @@ BEFORE_KEY_EXISTED: dict[str, Any] = {
     "ranker": False,
     "ranker_rows": 4000,
     "append": False,
+    "finetune": True,
+    "mining": "auto",
+    **dict.fromkeys(
+        ("encoder", "max_tokens", "encoder_epochs", "encoder_batch_size", "encoder_learning_rate")
+    ),
 }
 # Keys that mean nothing to a run on arrays in memory.
 FILE_KEYS = frozenset(

@@ -17,6 +17,7 @@ _HASH_KEYS = (
     "reshuffle_rows",
 )
 _LABEL_CELL_KEYS = ("label_separator", "multi_hot", "keep_brackets")
+_TUNING_KEYS = ("mining", "encoder_epochs", "encoder_batch_size", "encoder_learning_rate")
 _TEXT_KEYS = (
     *COLUMN_KEYS,
     *_LABEL_CELL_KEYS,
@@ -62,6 +63,10 @@ def _idle_keys(config: Config, is_text: bool) -> Iterator[tuple[tuple[str, ...],
         yield ("scale",), "head is dot"
     if not config.init_from:
         yield ("rehearse", "append"), "there is no init_from"
+    if not config.encoder:
+        yield ("finetune", "max_tokens", *_TUNING_KEYS), "there is no encoder"
+    elif not (config.finetune and config.train):
+        yield _TUNING_KEYS, "the encoder is not fine-tuned"
     if not config.ranker:
         yield ("ranker_rows",), "ranker is false"
     if config.valid:

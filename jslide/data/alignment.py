@@ -83,11 +83,11 @@ def fit_text(corpus: Corpus, options: Reading, grow: Schema | None, name: str) -
         _suggest_separator(
             corpus.labels, positions_in(corpus.labels.names, _label_names(known)) < 0, options, name
         )
-    return Dataset(features, labels, row_ids=row_ids(corpus)), schema
+    return Dataset(features, labels, row_ids=as_list(corpus.ids), texts=as_list(corpus.texts)), schema
 
 
-def row_ids(corpus: Corpus) -> list[str] | None:
-    return None if corpus.ids is None else corpus.ids.to_pylist()
+def as_list(strings: pa.Array | None) -> list[str] | None:
+    return None if strings is None else strings.to_pylist()
 
 
 def fit_features(
@@ -121,6 +121,7 @@ def fit_features(
         kept,
         detected,
         old.rows_are_labels,
+        options.keeps_texts,
     )
     return featurizer.from_counts(corpus.counts, corpus.fields), schema
 
@@ -228,7 +229,8 @@ def follow_text(corpus: Corpus, schema: Schema, options: ReadOptions, name: str)
         schema.featurizer.from_counts(corpus.counts, corpus.fields),
         labels,
         unknown_labels=unknown,
-        row_ids=row_ids(corpus),
+        row_ids=as_list(corpus.ids),
+        texts=as_list(corpus.texts),
     )
 
 

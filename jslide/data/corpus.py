@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jslide.data.tokens import well_formed
 from jslide.data.words import Named, count_terms
 from jslide.io.matrices import RowStack, as_indicator, make_csr, offsets_of, row_slices
 from jslide.io.options import ReadOptions
@@ -24,11 +25,12 @@ class Corpus(NamedTuple):
     fields: dict[str, pa.Array]  # as in `Records`
     columns: Columns
     ids: pa.Array | None = None  # of the rows
+    texts: pa.Array | None = None  # if the options keep them
 
 
 def read_corpus(blocks: Iterable[Records], options: ReadOptions) -> Corpus:
     counts, labels, fields, columns = _NamedStack(), _NamedStack(), dict[str, list[pa.Array]](), Columns()
-    ids = []
+    ids, texts = [], []
     for block in ordered_map(functools.partial(_encode, options=options), blocks):
         counts.append(block.counts)
         labels.append(block.labels)
@@ -36,8 +38,10 @@ def read_corpus(blocks: Iterable[Records], options: ReadOptions) -> Corpus:
             fields.setdefault(column, []).append(values)
         columns = block.columns
         ids += [] if block.ids is None else [block.ids]
+        texts += [] if block.texts is None else [block.texts]
     joined = {column: pa.concat_arrays(fields.pop(column)) for column in list(fields)}
-    corpus = Corpus(counts.finish(), labels.finish(), joined, columns, pa.concat_arrays(ids) if ids else None)
+    strings = (pa.concat_arrays(parts) if parts else None for parts in (ids, texts))
+    corpus = Corpus(counts.finish(), labels.finish(), joined, columns, *strings)
     pa.default_memory_pool().release_unused()  # NumPy, which does the rest, cannot reuse Arrow's free pages
     return corpus
 
@@ -52,9 +56,9 @@ def _encode(records: Records, options: ReadOptions) -> Corpus:
     labels = make_csr(None, encoded.indices.to_numpy().copy(), offsets, len(encoded.dictionary))
     counts = count_terms(records.texts, options.ngrams, options.word_rule, options.subwords)
     ids = None if records.ids is None else pa.array(records.ids, pa.large_string())
-    return Corpus(
-        counts, Named(as_indicator(labels), encoded.dictionary), records.fields, records.columns, ids
-    )
+    texts = pa.array(map(well_formed, records.texts), pa.large_string()) if options.keeps_texts else None
+    named = Named(as_indicator(labels), encoded.dictionary)
+    return Corpus(counts, named, records.fields, records.columns, ids, texts)
 
 
 class _NamedStack:

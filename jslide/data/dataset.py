@@ -24,11 +24,34 @@ class Dataset:
     unknown_labels: Sequence[str] = ()  # of a test set: the names of the ids past a model's own
     row_ids: Sequence[str] | None = None  # from the id column
     label_features: csr_matrix | None = None  # [labels, features]: what the labels mean
+    # For a pretrained encoder: what the rows' features were made from, and the labels'.
+    texts: Sequence[str] | None = None
+    label_texts: Sequence[str] | None = None
+
+    @property
+    def unlabelled(self) -> Featurized:
+        return Featurized(self.features, self.row_ids, self.texts)
+
+
+@dataclass(frozen=True)
+class Featurized:
+    """Rows as a model takes them, once they have been read."""
+
+    features: csr_matrix
+    row_ids: Sequence[str] | None = None
+    texts: Sequence[str] | None = None
+
+    def __len__(self) -> int:
+        return self.features.shape[0]
+
+    def take(self, rows: np.ndarray) -> Featurized:
+        strings = (each and [each[row] for row in rows.tolist()] for each in (self.row_ids, self.texts))
+        return Featurized(self.features[rows], *strings)
 
 
 def take_rows(data: Dataset, rows: np.ndarray) -> Dataset:
-    row_ids = None if data.row_ids is None else [data.row_ids[row] for row in rows.tolist()]
-    return Dataset(data.features[rows], data.labels[rows], row_ids=row_ids)
+    taken = data.unlabelled.take(rows)
+    return Dataset(taken.features, data.labels[rows], row_ids=taken.row_ids, texts=taken.texts)
 
 
 def is_small(data: Dataset) -> bool:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from jslide.data.dataset import Dataset
+from jslide.data.memory import fit_features
 from jslide.data.schema import Schema
 from jslide.data.tfidf import with_terms
 from jslide.data.words import count_terms, positions_in
@@ -45,6 +46,7 @@ def with_meanings(
 
     A label that is given no meaning keeps any that it has in `earlier`, the features of a model before.
     """
+    texts: list[str] | None = None
     if isinstance(meanings, LabelTexts):
         schema, texts = _matched(meanings, schema)
         schema, features = _from_texts(texts, schema)
@@ -53,10 +55,10 @@ def with_meanings(
     elif meanings == "auto" and _names_are_words(schema):
         logger.info("The labels' names share words with the rows, so they serve as their text.")
         has_text = np.zeros(0) if earlier is None else np.diff(earlier.indptr)
-        names = [
+        texts = [
             "" if i < len(has_text) and has_text[i] else n for i, n in enumerate(schema.label_names or ())
         ]
-        schema, features = _from_texts(names, schema)
+        schema, features = _from_texts(texts, schema)
     else:
         features = None
     if earlier is not None and not (isinstance(meanings, str) and meanings == "none"):
@@ -65,8 +67,24 @@ def with_meanings(
         "features": with_width(data.features, schema.features),
         "labels": with_width(data.labels, schema.labels),
     }
-    data = replace(data, **sizes, label_features=features)
+    data = replace(data, **sizes, label_features=features, label_texts=texts)
     return data, replace(schema, rows_are_labels=_rows_are_labels(data, schema))
+
+
+def labels_alone(given: LabelTexts, options: ReadOptions) -> tuple[Dataset, Schema]:
+    """A training set with no rows, for a model that knows its labels only by their text."""
+    if not any(map(str.strip, given.texts)):
+        raise DataError("no label has any text, so there is nothing to rank them by.", given.source)
+    schema = fit_features(given.texts, options)[1]
+    _check_distinct(names := given.names or list(map(str, range(len(given.texts)))), given.source)
+    schema = replace(schema, labels=len(names), label_names=names, rows_are_labels=bool(options.id_column))
+    features, labels = (sparse.csr_matrix((0, n), dtype=np.float32) for n in (schema.features, len(names)))
+    return Dataset(features, labels, texts=[], label_texts=given.texts), schema
+
+
+def _check_distinct(names: list[str], source: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"the label {repeated[0]!r} is given twice. Join its texts in one row.", source)
 
 
 def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
@@ -85,8 +103,7 @@ def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
         names = list(map(str, range(len(given.texts))))
     if not any(name.startswith("<") for name in known):  # the brackets round a URI mark it, as in the rows
         names = [name[1:-1] if name[:1] + name[-1:] == "<>" else name for name in names]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise DataError(f"the label {repeated[0]!r} is given twice. Join its texts in one row.", given.source)
+    _check_distinct(names, given.source)
     if not (text_of := dict(zip(names, given.texts, strict=True))).keys() & known.keys():
         found = f"such as {names[0]!r}" if names else "since it is empty"
         raise DataError(

@@ -86,7 +86,7 @@ def _pack(data: Dataset | Corpus) -> Entry:
         matrices, facts = (data.counts.matrix, data.labels.matrix), {"columns": data.columns}
         arrays = {"terms": data.counts.names, "label_names": data.labels.names}
         arrays |= {_FIELD + column: values for column, values in data.fields.items()}
-        arrays |= {} if data.ids is None else {"ids": data.ids}
+        arrays |= {name: each for name in ("ids", "texts") if (each := getattr(data, name)) is not None}
     for side, matrix in zip(_SIDES, matrices, strict=True):
         facts[side] = int(matrix.shape[1])
         arrays |= {f"{side}.{part}": pa.array(getattr(matrix, part)) for part in _PARTS}
@@ -112,4 +112,5 @@ def _unpack(entry: Entry) -> Dataset | Corpus:
         fields,
         columns,
         arrays.get("ids"),
+        arrays.get("texts"),
     )

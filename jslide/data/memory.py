@@ -12,6 +12,7 @@ from scipy import sparse
 
 from jslide.data import alignment, reading
 from jslide.data.corpus import read_corpus
+from jslide.data.dataset import Featurized
 from jslide.data.schema import Schema
 from jslide.data.words import Named
 from jslide.errors import DataError
@@ -23,9 +24,7 @@ __all__ = ["fit_features", "fit_labels", "holds_text", "to_features"]
 logger = logging.getLogger("jslide")
 
 
-def fit_features(
-    X: Any, options: ReadOptions, grow: Schema | None = None
-) -> tuple[sparse.csr_matrix, Schema, list[str] | None]:
+def fit_features(X: Any, options: ReadOptions, grow: Schema | None = None) -> tuple[Featurized, Schema]:
     """Numbers the words and fields of `X`, as `read_training` does those of a file.
 
     Args:
@@ -33,7 +32,7 @@ def fit_features(
         grow: An earlier schema, whose features keep their ids.
 
     Returns:
-        The features; a schema whose labels are still those of `grow`, or none; and any ids of the rows.
+        The rows, and a schema whose labels are still those of `grow`, or none.
     """
     options = reading.for_training(options, grow)
     if grow:
@@ -46,7 +45,8 @@ def fit_features(
             f"{NAME}: the columns {list(corpus.columns.unused)} are not used. To use one, name it in "
             "text_columns, category_columns, numeric_columns or vector_columns."
         )
-    return *alignment.fit_features(corpus, options, grow, NAME), alignment.row_ids(corpus)
+    features, schema = alignment.fit_features(corpus, options, grow, NAME)
+    return Featurized(features, alignment.as_list(corpus.ids), alignment.as_list(corpus.texts)), schema
 
 
 def fit_labels(
@@ -59,18 +59,20 @@ def fit_labels(
     return labels, replace(schema, label_names=None) if are_ids else schema
 
 
-def to_features(X: Any, schema: Schema) -> tuple[sparse.csr_matrix, list[str] | None]:
-    """[rows, schema.features] for any input that `fit_features` takes, and the ids of rows that are labels.
+def to_features(X: Any, schema: Schema) -> Featurized:
+    """Any input that `fit_features` takes, with the ids of rows that are labels.
 
     What training never saw is ignored.
     """
     if schema.featurizer is None:
         raise DataError("the model was trained on numbered features, so it takes a matrix and not text.")
-    blocks, ids = list[sparse.csr_matrix](), list[str]()
+    blocks, ids, texts = list[sparse.csr_matrix](), list[str](), list[str]()
     for records in read_memory(X, schema.remembered):
         if not blocks:
             alignment.check_columns(records.columns, schema, NAME)
         blocks.append(schema.featurizer.transform(records.texts, records.fields))
         ids += records.ids or []
+        texts += records.texts if schema.keeps_texts else []
     blocks = blocks or [schema.featurizer.transform([])]
-    return blocks[0] if len(blocks) == 1 else sparse.vstack(blocks, "csr"), ids or None
+    features = blocks[0] if len(blocks) == 1 else sparse.vstack(blocks, "csr")
+    return Featurized(features, ids or None, texts if schema.keeps_texts else None)

@@ -46,7 +46,8 @@ def _merged(options: ReadOptions | None, schema: Schema | None) -> Reading:
     if isinstance(options, Reading):
         return options
     settings = read_settings(options) if options else {}
+    keeps_texts = bool(options and options.keeps_texts)
     given = {key: value for key, value in settings.items() if value or key not in COLUMN_KEYS}
     if schema and schema.featurizer:
         given = {key: value for key, value in given.items() if key not in ("word_rule", "subwords")}
-    return schema.reading(given) if schema else Reading(**given)
+    return schema.reading(given) if schema else Reading(**given, keeps_texts=keeps_texts)

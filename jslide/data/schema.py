@@ -47,6 +47,7 @@ class Schema:
     options: ReadOptions = field(default_factory=ReadOptions)  # how the training file was read
     detected: tuple[str, ...] = ()  # the keys of `options` whose columns were found, and not named
     rows_are_labels: bool = False  # a row's id may name a label, which that row then never gets
+    keeps_texts: bool = False  # the model reads the rows' texts too, and not just their features
 
     def __post_init__(self) -> None:
         if self.label_names is not None and len(self.label_names) != self.labels:
@@ -68,7 +69,7 @@ class Schema:
             raise ConfigError(
                 f"the model was trained {had} subwords, and must stay so. Leave subwords unset."
             )
-        return Reading(**{**settings, **given}, optional=optional)
+        return Reading(**{**settings, **given}, optional=optional, keeps_texts=self.keeps_texts)
 
     @functools.cached_property
     def remembered(self) -> Reading:
@@ -113,6 +114,7 @@ class Schema:
             "options": self._settings(),
             "detected": self.detected,
             "rows_are_labels": self.rows_are_labels,
+            "keeps_texts": self.keeps_texts,
         }
         _write_json(folder / "schema.json", summary, indent=2)
 
@@ -153,16 +155,8 @@ class Schema:
                 f"{path} is missing or damaged ({type(error).__name__}: {error}). "
                 "Copy the whole model folder again, or train the model anew."
             ) from None
-        return cls(
-            features,
-            labels,
-            names,
-            featurizer,
-            declared,
-            options,
-            detected,
-            bool(summary.get("rows_are_labels")),
-        )
+        flags = (bool(summary.get(name)) for name in ("rows_are_labels", "keeps_texts"))
+        return cls(features, labels, names, featurizer, declared, options, detected, *flags)
 
 
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, RecursionError, TokenError)

@@ -8,14 +8,13 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data import alignment, reading
 from jslide.data.corpus import Corpus
-from jslide.data.dataset import Dataset
+from jslide.data.dataset import Dataset, Featurized
 from jslide.data.exclusions import read_exclusions
 from jslide.data.loading import load_labelled
 from jslide.data.schema import Schema
@@ -28,19 +27,11 @@ from jslide.io.readers import read_records
 from jslide.io.streams import TextFile, check_file, display_name, is_regular
 from jslide.io.xmc import XmcReader
 
-__all__ = ["Block", "check_readable", "read_exclusions", "read_labelled", "read_training", "stream_rows"]
+__all__ = ["check_readable", "read_exclusions", "read_labelled", "read_training", "stream_rows"]
 
 logger = logging.getLogger("jslide")
 
 Source = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Block:
-    """One or more consecutive input records."""
-
-    features: csr_matrix  # [rows, schema.features]
-    ids: list[str] | None  # the id column
 
 
 def check_readable(source: Source) -> None:
@@ -83,7 +74,7 @@ def read_labelled(source: Source, schema: Schema, options: ReadOptions | None = 
     return dataset
 
 
-def stream_rows(source: Source, schema: Schema, options: ReadOptions | None = None) -> Iterator[Block]:
+def stream_rows(source: Source, schema: Schema, options: ReadOptions | None = None) -> Iterator[Featurized]:
     """The rows to predict for, in blocks. A pipe's rows come as they arrive. Labels may be left out."""
     options = reading.for_model(options, schema)
     path, _ = split_source(os.fspath(source))
@@ -133,7 +124,7 @@ def _refuse_new_id_column(options: Reading, name: str) -> None:
 
 def _id_blocks(
     parts: Iterable[csr_matrix], declared: int | None, schema: Schema, options: Reading, name: str
-) -> Iterator[Block]:
+) -> Iterator[Featurized]:
     _refuse_new_id_column(options, name)
     if declared is not None:
         alignment.check_declared(declared, schema.features, "features", schema, name)
@@ -143,10 +134,10 @@ def _id_blocks(
         if features.nnz < part.nnz and not warned:
             alignment.warn_unseen_features(schema, name)
             warned = True
-        yield Block(features, None)
+        yield Featurized(features)
 
 
-def _text_blocks(file: TextFile, format: str, schema: Schema, options: Reading) -> Iterator[Block]:
+def _text_blocks(file: TextFile, format: str, schema: Schema, options: Reading) -> Iterator[Featurized]:
     assert schema.featurizer is not None
     if format in ("text", "fasttext"):
         _refuse_new_id_column(options, file.name)
@@ -156,4 +147,6 @@ def _text_blocks(file: TextFile, format: str, schema: Schema, options: Reading) 
     for number, records in enumerate(records for records in blocks if records.texts):
         if not number:
             alignment.check_columns(records.columns, schema, file.name)
-        yield Block(schema.featurizer.transform(records.texts, records.fields), records.ids)
+        yield Featurized(
+            schema.featurizer.transform(records.texts, records.fields), records.ids, records.texts
+        )

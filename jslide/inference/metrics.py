@@ -57,9 +57,7 @@ def measure(
 
     def add(some: np.ndarray, k: int) -> None:
         part, banned = take_rows(dataset, some), None if exclude is None else exclude[some]
-        ids, chances = model.predict(
-            part.features, k, exclude=banned, search=search, probabilities=True, row_ids=part.row_ids
-        )
+        ids, chances = model.predict(part.unlabelled, k, exclude=banned, search=search, probabilities=True)
         is_whole = (chances[:, -1] < threshold) | (k >= model.schema.labels)
         scorer.add(ids[is_whole], part.labels[is_whole])
         tallies.add(part.labels[is_whole], ids[is_whole], chances[is_whole])

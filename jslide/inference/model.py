@@ -15,6 +15,7 @@ from scipy import sparse
 
 from jslide.config.keys import check_value
 from jslide.data.batches import network_inputs
+from jslide.data.dataset import Featurized
 from jslide.data.memory import holds_text, to_features
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError, ModelError
@@ -28,6 +29,7 @@ from jslide.io.matrices import keep_values, make_csr, rows_between, unit, with_w
 from jslide.saved import folder as model_folder
 from jslide.saved import format_1
 from jslide.saved.parts import Saved
+from jslide.saved.transformer import encoder_alone, pretrained_of, tokenizer_of
 
 logger = logging.getLogger("jslide")
 
@@ -71,7 +73,8 @@ class Model:
         self._saved, self.schema, self.settings = saved, saved.schema, saved.settings
         self.label_counts, self.training_rows = saved.label_counts, saved.training_rows
         self._head, self._ranking = saved.needed("head"), Ranker.of(saved) or VoteRanking(saved)
-        sizes = saved.parts[0].config["features"], self._head.config["labels"]
+        self._tokenizer = tokenizer_of(pretrained_of(saved)) if saved.part("transformer") else None
+        sizes = saved.parts[0].config.get("features", self.schema.features), self._head.config["labels"]
         if (self.schema.features, self.schema.labels) != sizes or self.label_counts.shape != sizes[1:]:
             raise ValueError(f"{self.schema} and {self.label_counts.shape} counts do not fit the weights")
         self._lock, self._devices, self._warned_of_width = threading.RLock(), 1, False
@@ -88,6 +91,8 @@ class Model:
         return self._saved._replace(parts=parts)
 
     def __repr__(self) -> str:
+        if self._tokenizer:
+            return f"Model({self.schema.labels} labels, encoder={self.settings.get('encoder')!r})"
         return f"Model({self.architecture})"
 
     @property
@@ -97,7 +102,9 @@ class Model:
 
     @property
     def architecture(self) -> format_1.Architecture:
-        """The network's sizes and settings."""
+        """The sparse network's sizes and settings."""
+        if not self._saved.part("sparse_encoder"):
+            raise AttributeError("the model has only a pretrained encoder, and so no architecture.")
         return format_1.architecture_of(self._saved)
 
     @property
@@ -152,9 +159,9 @@ class Model:
             ends in ids of -1, with scores of -inf or probabilities of 0. A string with no known word has only
             those.
         """
-        k, (features, own) = check_k(k), self._read(X, row_ids)
+        k, (given, own) = check_k(k), self._read(X, row_ids)
         check_search(search)
-        return self._best(features, own, self._banned(exclude, own), k, search, probabilities)
+        return self._best(given, own, self._banned(exclude, own), k, search, probabilities)
 
     def select(
         self,
@@ -189,12 +196,12 @@ class Model:
             raise ConfigError("give a threshold or a precision, and not both.")
         usual, most = self.threshold_for(precision), self.schema.labels if k is None else check_k(k)
         thresholds = as_thresholds(usual if threshold is None else threshold, self.schema, usual)
-        features, own = self._read(X, row_ids)
+        given, own = self._read(X, row_ids)
         check_search(search)
         banned, rows, fetch, found = self._banned(exclude, own), np.arange(len(own)), _FIRST_FETCH, []
         while len(rows):
-            given = features[rows], own[rows], None if banned is None else banned[rows]
-            ids, chances = self._best(*given, fetch, search, probabilities=True)
+            asked = given.take(rows), own[rows], None if banned is None else banned[rows]
+            ids, chances = self._best(*asked, fetch, search, probabilities=True)
             found.append((rows, *(kept := passing(ids, chances, thresholds))))
             may_have_more = (chances[:, -1] >= thresholds.min()) & ((kept[0] >= 0).sum(axis=1) < most)
             rows, fetch = rows[may_have_more & (fetch < self.schema.labels)], 8 * fetch
@@ -236,16 +243,16 @@ class Model:
             ids: [rows, n], as `predict` gives them; -1 gets 0. Or None for all labels.
             row_ids: As for `predict`.
         """
-        (features, own), labels = self._read(X, row_ids), self.schema.labels
+        (given, own), labels = self._read(X, row_ids), self.schema.labels
         ids = None if ids is None else as_label_ids(ids, len(own), labels)
         result = np.empty((len(own), labels if ids is None else ids.shape[1]), np.float32)
-        for rows in self._blocks(features, own, None, result.shape[1]):
+        for rows in self._blocks(given, own, None, result.shape[1]):
             wanted = None if ids is None else ids[rows.numbers]
             chances = self._ranking.probabilities(rows, self._backend, wanted)
             result[rows.numbers] = chances * (
                 (np.arange(labels) if ids is None else wanted) != rows.own[:, None]
             )
-        result[self._blank(features)] = 0
+        result[self._blank(given)] = 0
         return result
 
     def encode(self, X: Any) -> np.ndarray:
@@ -254,9 +261,9 @@ class Model:
         Args:
             X: As for `predict`.
         """
-        (features, own), head = self._read(X, None), self._head.config
-        result = np.ones((features.shape[0], head["width"] + head["use_bias"]), np.float32)
-        for rows in self._blocks(features, own, None, head["width"]):
+        (given, own), head = self._read(X, None), self._head.config
+        result = np.ones((len(own), head["width"] + head["use_bias"]), np.float32)
+        for rows in self._blocks(given, own, None, head["width"]):
             hidden = self._backend.encode(rows.inputs)
             result[rows.numbers, : head["width"]] = (
                 hidden if head["scale"] is None else head["scale"] * unit(hidden)
@@ -306,7 +313,7 @@ class Model:
         return array if isinstance(array, np.ndarray) else self._backend.to_host(array)
 
     def _best(
-        self, features: Any, own: np.ndarray, banned: Any, k: int, search: str, probabilities: bool
+        self, given: Featurized, own: np.ndarray, banned: Any, k: int, search: str, probabilities: bool
     ) -> Any:
         k, nothing = min(k, self.schema.labels), 0 if probabilities else -np.inf
         ids, scores = np.full((len(own), k), -1, np.int32), np.full((len(own), k), nothing, np.float32)
@@ -314,24 +321,33 @@ class Model:
         needed = k + (np.zeros(len(own), int) if banned is None else np.diff(banned.indptr))
         fetches = np.minimum(padded_size(needed), self.schema.labels)
         for fetch in np.unique(fetches).tolist():
-            for rows in self._blocks(features, own, banned, fetch, np.flatnonzero(fetches == fetch)):
+            for rows in self._blocks(given, own, banned, fetch, np.flatnonzero(fetches == fetch)):
                 best = self._ranking.best(rows, self._backend, k, fetch, search, probabilities)
                 ids[rows.numbers, : best[0].shape[1]], scores[rows.numbers, : best[0].shape[1]] = best
-        ids[blank := self._blank(features)], scores[blank] = -1, nothing
+        ids[blank := self._blank(given)], scores[blank] = -1, nothing
         return ids, scores
 
     def _blocks(
-        self, features: Any, own: np.ndarray, banned: Any, columns: int, numbers: Any = None
+        self, given: Featurized, own: np.ndarray, banned: Any, columns: int, numbers: Any = None
     ) -> Iterator[Rows]:
         """The rows of these `numbers`, or all, in blocks whose results of `columns` columns stay small."""
         numbers = np.arange(len(own)) if numbers is None else numbers
-        features = features if len(numbers) == len(own) else features[numbers]
-        for start in range(
-            0, len(numbers), step := min(max(_BLOCK_VALUES // max(columns, 1), 1), _BLOCK_ROWS)
-        ):
-            part, some = rows_between(features, start, start + step), numbers[start : start + step]
-            inputs = network_inputs(part, **self._saved.needed("input_scaling").config)
-            yield Rows(part, inputs, own[some], None if banned is None else banned[some], some)
+        given = given if len(numbers) == len(own) else given.take(numbers)
+        step, scaling = (
+            min(max(_BLOCK_VALUES // max(columns, 1), 1), _BLOCK_ROWS),
+            self._saved.part("input_scaling"),
+        )
+        for start in range(0, len(numbers), step):
+            part, some, vectors = (
+                rows_between(given.features, start, start + step),
+                numbers[start : start + step],
+                None,
+            )
+            if self._tokenizer and given.texts:
+                tokens = self._tokenizer.encode(given.texts[start : start + step])[0]
+                vectors = self._backend.embed(self._saved.needed("transformer"), tokens)
+            inputs = network_inputs(part, **scaling.config) if scaling else vectors
+            yield Rows(part, inputs, own[some], None if banned is None else banned[some], some, vectors)
 
     def _banned(self, exclude: Any, own: np.ndarray) -> sparse.csr_matrix | None:
         banned, labels = as_exclusions(exclude, len(own), self.schema), self.schema.labels
@@ -340,20 +356,27 @@ class Model:
         themselves = keep_values(make_csr(None, own, np.arange(len(own) + 1), labels), own >= 0, labels)
         return themselves if banned is None else banned + themselves
 
-    def _blank(self, features: sparse.csr_matrix) -> np.ndarray:
-        """Marks the rows that are text with no known word, be it given as strings or counts."""
-        return (np.diff(features.indptr) == 0) & (self.schema.featurizer is not None)
+    def _blank(self, given: Featurized) -> np.ndarray:
+        """Marks the rows that are text with no known word. To a pretrained encoder, any word is known."""
+        is_blank = (np.diff(given.features.indptr) == 0) & (self.schema.featurizer is not None)
+        if self._tokenizer and given.texts:
+            is_blank &= [not text.strip() for text in given.texts]
+        return is_blank
 
-    def _read(self, X: Any, row_ids: Sequence[str] | None) -> tuple[sparse.csr_matrix, np.ndarray]:
-        """The features, and the label that each row is, or -1."""
+    def _read(self, X: Any, row_ids: Sequence[str] | None) -> tuple[Featurized, np.ndarray]:
+        """The rows, and the label that each is, or -1."""
         X = list(X) if isinstance(X, Iterator) else X
-        features, found = (
-            to_features(X, self.schema) if holds_text(X, self.schema.options) else (self._matrix(X), None)
-        )
-        if row_ids is not None and len(row_ids) != features.shape[0]:
-            raise DataError(f"there are {features.shape[0]:,} rows, but {len(row_ids):,} row_ids.")
-        own = self.schema.own_labels(found if row_ids is None else row_ids)
-        return features, np.full(features.shape[0], -1, np.int32) if own is None else own
+        if not isinstance(given := X, Featurized):
+            is_text = holds_text(X, self.schema.options)
+            given = to_features(X, self.schema) if is_text else Featurized(self._matrix(X))
+        if self._tokenizer and given.texts is None and len(given):
+            raise DataError(
+                "the model has a pretrained encoder, so it takes texts or a table, and no matrix."
+            )
+        if row_ids is not None and len(row_ids) != len(given):
+            raise DataError(f"there are {len(given):,} rows, but {len(row_ids):,} row_ids.")
+        own = self.schema.own_labels(given.row_ids if row_ids is None else row_ids)
+        return given, np.full(len(given), -1, np.int32) if own is None else own
 
     def _matrix(self, X: Any) -> sparse.csr_matrix:
         width = self.schema.features
@@ -376,7 +399,8 @@ def load(
         folder: What training or `Model.save` wrote.
         devices: How many to spread its tables over.
         neighbours: Another number of training rows to vote on a row's labels, or 0 for none.
-        ranker: False scores by the logits and the vote, and so with `neighbours=0` by the network alone.
+        ranker: False scores by the logits and the vote, and so with `neighbours=0` by the network alone. A
+            model with a pretrained encoder is then that encoder alone.
 
     Raises:
         ModelError: If the folder is missing, damaged, or from a newer release.
@@ -391,9 +415,12 @@ def from_saved(saved: Saved, devices: int = 1, neighbours: int | None = None, ra
         saved = with_neighbours(saved, neighbours)
     if not check_value("ranker", ranker):
         saved = saved._replace(parts=[part for part in saved.parts if part.kind not in KINDS.values()])
+        saved = encoder_alone(saved) if saved.part("transformer") else saved
     model = Model.__new__(Model)
     try:
         model.__setstate__(saved)
+    except ConfigError:
+        raise
     except (ValueError, LookupError, TypeError) as error:
         raise ModelError(f"the saved model is damaged ({error}). Train it anew.") from None
     if devices > 1:

@@ -20,10 +20,11 @@ class Rows(NamedTuple):
     """Some of the rows that a model is asked about."""
 
     features: sparse.csr_matrix
-    inputs: sparse.csr_matrix  # the same, as the encoder takes them
+    inputs: Any  # the same, as the network takes them
     own: np.ndarray  # [rows] int32: the label that each row is, or -1
     banned: sparse.csr_matrix | None  # [rows, labels]
     numbers: np.ndarray  # among all the rows, for messages
+    text_vectors: Any = None  # [rows, width] of length 1, if the model has a pretrained encoder
 
     def check_finite(self, finite: np.ndarray) -> None:
         if not finite.all():

@@ -79,6 +79,11 @@ class ReadOptions:
         """The kind of each category, numeric and vector column."""
         return {column: kind for kind, key in FIELD_KEYS.items() for column in getattr(self, key)}
 
+    @property
+    def keeps_texts(self) -> bool:
+        """Whether the texts are needed beside their words' counts, as they are by a pretrained encoder."""
+        return False
+
     def _check_columns(self) -> None:
         for key in COLUMN_KEYS:
             value = getattr(self, key)
@@ -119,6 +124,7 @@ class Reading(ReadOptions):
 
     optional: tuple[str, ...] = ()  # the keys whose columns the file may lack
     describes_labels: bool = False  # each row is a label and its text
+    keeps_texts: bool = False
 
 
 def is_optional(options: ReadOptions, key: str) -> bool:

@@ -15,33 +15,53 @@ from jslide.nn.encoder import SparseEncoder
 from jslide.nn.head import SampledHead
 from jslide.nn.label_encoder import LabelEncoder
 from jslide.nn.row_table import RowTable
+from jslide.nn.transformer import Transformer
 from jslide.saved.parts import Part
 
+
+class Unchanged(nnx.Module):
+    """The encoder for rows that are vectors already."""
+
+    def __init__(self, **_: Any) -> None:
+        pass
+
+    def __call__(self, vectors: jax.Array) -> jax.Array:
+        return vectors
+
+    def load_part(self, part: Part) -> None:
+        pass
+
+
 # The module for each kind of saved part. A part's config is its arguments.
-MODULES: dict[str, Any] = {"sparse_encoder": SparseEncoder, "head": SampledHead}
+MODULES: dict[str, Any] = {
+    "sparse_encoder": SparseEncoder,
+    "transformer": Transformer,
+    "unchanged": Unchanged,
+    **dict.fromkeys(("head", "text_head", "text_rows"), SampledHead),
+}
+
+
+def module_of(part: Part, mesh: Mesh | None) -> Any:
+    """For prediction: it has no optimizer."""
+    make = functools.partial(MODULES[part.kind], **part.config, optimizer=None, mesh=mesh)
+    module = jax.eval_shape(lambda: make(rngs=jax.random.key(0)))
+    module.load_part(part)
+    return module
 
 
 class Network(nnx.Module):
     def __init__(self, encoder: Any, head: SampledHead) -> None:
         self.encoder, self.head = encoder, head
 
-    @classmethod
-    def from_parts(cls, encoder: Part, head: Part, mesh: Mesh | None) -> Network:
-        """For prediction: it has no optimizers."""
-
-        def make(part: Part, key: jax.Array) -> Any:
-            return MODULES[part.kind](**part.config, optimizer=None, rngs=key, mesh=mesh)
-
-        key = jax.eval_shape(jax.random.key, 0)
-        network = cls(*(jax.eval_shape(functools.partial(make, part), key) for part in (encoder, head)))
-        network.load_parts([encoder, head])
-        return network
-
     @property
     def label_encoder(self) -> LabelEncoder | None:
         if self.head.label_vectors != "table" and not hasattr(self.encoder, "encode_labels"):
             raise ConfigError("the head needs a label encoder. Give the encoder a method encode_labels(ids).")
         return None if self.head.label_vectors == "table" else self.encoder.encode_labels
+
+    def hard_negatives(self, inputs: Any) -> jax.Array | None:
+        """Those that the encoder holds for these rows, if it has a method of this name."""
+        return self.encoder.hard_negatives(inputs) if hasattr(self.encoder, "hard_negatives") else None
 
     def for_scoring(self) -> Network:
         """The same arrays, without dropout."""

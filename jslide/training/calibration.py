@@ -1,4 +1,4 @@
-"""Gives a model its ranker: plans the folds, studies each one's held rows, and fits it."""
+"""Gives a model its ranker: studies each fold's held rows, and fits it."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ from jslide.inference.shortlist import NETWORK_LABELS
 from jslide.inference.signals import signals_of
 from jslide.inference.signals.label_text import label_text_part
 from jslide.inference.signals.neighbours import row_vectors_part
+from jslide.inference.signals.pretrained import text_rows_part
 from jslide.io.matrices import column_counts
 from jslide.nn.network import Network
 from jslide.saved.parts import Part, Saved, counts_part
 from jslide.training import ranker
 from jslide.training.feed import Examples
-from jslide.training.folds import LEAST_ROWS, Fold, plan_folds
+from jslide.training.finetuning import Tuned
+from jslide.training.folds import LEAST_ROWS, Fold
 from jslide.training.retraining import TrainingSet
 
 logger = logging.getLogger("jslide")
@@ -42,16 +44,13 @@ class Calibration:
         examples: Examples,
         schema: Schema,
         earlier: Saved | None,
+        folds: Sequence[Fold],
         pool: Executor,
     ) -> None:
         self._config, self._data, self._examples = config, rows.data, examples
         self._schema, self._earlier = schema, earlier
-        labels, fresh, texts = rows.data.labels, rows.fresh_rows, rows.data.label_features
-        self.folds, self.refits = list[Fold](), False
-        # Rows that an earlier model has seen cannot be held out, and a few new ones are no sample of all.
-        if config.ranker and not (earlier and (fresh is None or 2 * len(fresh) < labels.shape[0])):
-            among = np.arange(labels.shape[0]) if fresh is None else fresh
-            self.folds, self.refits = plan_folds(labels, config, among, texts is not None and not earlier)
+        self.folds, texts = folds, rows.data.label_features
+        self.tuned: Tuned | None = None  # the pretrained encoder, once it is ready
         self._texts = pool.submit(lambda: [] if texts is None else [label_text_part(texts)])
         self._first = [pool.submit(self._fold_parts, fold) for fold in self.folds[:1]]
         self._vote = pool.submit(keep_rows, rows.data, config.neighbours, rows.row_weights)
@@ -60,10 +59,17 @@ class Calibration:
         """To the network and to every other signal, the held rows are as new rows will be."""
         parts = self._first.pop().result() if fold is self.folds[0] else self._fold_parts(fold)
         backend, held = DeviceBackend(network, {}), self._examples.take(fold.held)
-        saved = Saved([*parts, *self._texts.result(), *self._row_vectors(backend)], self._schema, {})
+        parts += [*self._texts.result(), *self._row_vectors(backend), *self._encoder_parts(fold.rows)]
         own = np.full(len(fold.held), -1) if held.exclude is None else held.exclude[:, 0]
-        rows = Rows(self._data.features[fold.held], held.inputs, own, None, fold.held)
-        return ranker.study(saved, backend, rows, self._data.labels[fold.held])
+        rows = Rows(
+            self._data.features[fold.held],
+            held.inputs,
+            own,
+            None,
+            fold.held,
+            self.tuned and self.tuned.row_vectors[fold.held],
+        )
+        return ranker.study(Saved(parts, self._schema, {}), backend, rows, self._data.labels[fold.held])
 
     def finish(self, saved: Saved, studies: Sequence[ranker.Study], valid: Dataset | None) -> Saved:
         """`saved` with its signals, and the ranker that the folds give, or else that of the earlier model."""
@@ -75,7 +81,9 @@ class Calibration:
         ]
         if rankers := ranker.fit_rankers(studies, self._config.seed) if studies else inherited:
             vectors = self._row_vectors(DeviceBackend.from_parts(saved.parts[:2], {}, 1))
-            ranked = saved._replace(parts=[*saved.parts, *vectors, *rankers])
+            ranked = saved._replace(
+                parts=[*saved.parts, *vectors, *self._encoder_parts(slice(None)), *rankers]
+            )
             if (names := list(signals_of(ranked))) in (part.config["signals"] for part in rankers):
                 return _with_curve_of(ranked, KINDS["neighbours" in names], valid)
         needed = "new rows, which must be most of all rows" if self._earlier else "labelled rows"
@@ -90,6 +98,11 @@ class Calibration:
         counts = counts_part(column_counts(self._data.labels[fold.rows]), len(fold.rows))
         return [counts, *keep_rows(self._data, self._config.neighbours, votes)]
 
+    def _encoder_parts(self, voters: np.ndarray | slice) -> list[Part]:
+        if not (self.tuned and self._config.neighbours):
+            return self.tuned.parts if self.tuned else []
+        return [*self.tuned.parts, text_rows_part(self.tuned.row_vectors[voters], self._data.labels[voters])]
+
     def _row_vectors(self, backend: DeviceBackend) -> list[Part]:
         return [row_vectors_part(self._examples.inputs, backend)] if self._config.neighbours else []
 
@@ -98,12 +111,8 @@ def _with_curve_of(saved: Saved, kind: str, valid: Dataset | None) -> Saved:
     """A validation file is more like new rows than training rows are, so its curve of precision is better."""
     if valid is None or valid.labels.shape[0] < LEAST_ROWS:
         return saved
-    ids, chances = from_saved(saved).predict(
-        valid.features, NETWORK_LABELS - 1, probabilities=True, row_ids=valid.row_ids
-    )
-    old, curve = (
-        saved.needed(kind),
-        Curve.of(chances[ids >= 0], ranker.hits_of(valid.labels, ids), valid.labels.nnz),
-    )
+    ids, chances = from_saved(saved).predict(valid.unlabelled, NETWORK_LABELS - 1, probabilities=True)
+    old = saved.needed(kind)
+    curve = Curve.of(chances[ids >= 0], ranker.hits_of(valid.labels, ids), valid.labels.nnz)
     new = ranker_part(old.config["signals"], old.arrays, curve)
     return saved._replace(parts=[new if part is old else part for part in saved.parts])

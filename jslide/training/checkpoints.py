@@ -8,6 +8,8 @@ Format 2. Every later release must resume it, and format 1, whose arrays have ot
     arrays/     an Orbax tree with each array under its path in the `TrainState` ("state."), its `Totals`
                 ("totals."), the sampler's state ("sampler."), and any best weights ("best.")
     study-N.npz what the ranker is to learn from each finished fold; facts.json has their number, "studies"
+    encoder.npz a pretrained encoder's weights and label vectors, once it is tuned. Then facts.json has its
+                progress as "encoder". Until then that is null, and the rest is the encoder's own state
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ import math
 import os
 import shutil
 import sys
+import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -41,7 +44,7 @@ from jslide.training.progress import Progress
 from jslide.training.ranker import Study
 from jslide.training.validation import Weights, copy_to_host, weights_of
 
-_PARTIAL, _ARRAYS = "partial", "arrays"
+_PARTIAL, _ARRAYS, _CARRIED = "partial", "arrays", "encoder.npz"
 _UNREADABLE = -1
 
 
@@ -52,7 +55,12 @@ class Checkpoints:
         self._out, self._folder, self._engine = out, checkpoint_folder(out), engine
 
     def save(
-        self, facts: dict[str, Any], progress: Progress, best: Weights | None, studies: list[Study]
+        self,
+        facts: dict[str, Any],
+        progress: Progress,
+        best: Weights | None,
+        studies: list[Study],
+        carried: Any,
     ) -> None:
         """The earlier checkpoint is removed only once this one is whole."""
         state, totals, sampler = self._engine.get()
@@ -70,6 +78,8 @@ class Checkpoints:
             partial.mkdir(parents=True)
             for number, study in enumerate(studies):
                 np.savez(partial / f"study-{number}.npz", allow_pickle=False, **study)
+            if carried:
+                np.savez(partial / _CARRIED, allow_pickle=False, **carried)
 
         def finish() -> None:
             number = max(checkpoint_numbers(self._out), default=0) + 1
@@ -144,6 +154,13 @@ class Checkpoints:
         for number in sorted(checkpoint_numbers(self._out))[:-1]:
             shutil.rmtree(self._folder / str(number), ignore_errors=True)
         shutil.rmtree(self._folder / _PARTIAL, ignore_errors=True)
+
+
+def read_carried(out: Path) -> dict[str, np.ndarray]:
+    try:
+        return dict(np.load(io.BytesIO((resuming.latest(out) / _CARRIED).read_bytes())))
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise resuming.damaged(out, error) from None
 
 
 def _write(folder: Path, arrays: dict[str, jax.Array]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from flax import nnx
 
 from jslide.config import Config
 from jslide.nn.network import Network
-from jslide.nn.variables import partition_specs
+from jslide.nn.variables import SamplerState, partition_specs
 from jslide.ops.backend import NO_TUNING, current_backend, use_backend
 from jslide.training.feed import BatchLayout, Epoch, Examples, Feed, Feeder
 from jslide.training.step import Totals, Trainer, TrainState
@@ -88,6 +88,12 @@ class Engine:
         return *jax.tree.unflatten(self._trees[0], self.leaves), jax.tree.unflatten(
             self._trees[1], self.tables
         )
+
+    def change(self, function: Callable[[Network], None]) -> None:
+        """Keeps what `function` does to the network."""
+        (state, totals, sampler), network = self.get(), self.network
+        function(network)
+        self.set(state._replace(network=nnx.state(network, nnx.Not(SamplerState))), totals, sampler)
 
     def release(self) -> None:
         self.leaves, self.tables = [], []

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.config import Config
+from jslide.training.retraining import TrainingSet
 from jslide.training.validation import hold_out
 
 LEAST_ROWS = 500  # that have labels. With fewer, a ranker would learn mostly noise
@@ -22,11 +23,21 @@ class Fold(NamedTuple):
     held: np.ndarray  # in a random order
 
 
+def folds_of(config: Config, rows: TrainingSet, is_retraining: bool) -> tuple[list[Fold], bool]:
+    """Rows that an earlier model has seen cannot be held out, and a few new ones are no sample of all."""
+    labels, fresh = rows.data.labels, rows.fresh_rows
+    if not config.ranker or (is_retraining and (fresh is None or 2 * len(fresh) < labels.shape[0])):
+        return [], False
+    among = np.arange(labels.shape[0]) if fresh is None else fresh
+    return plan_folds(labels, config, among, rows.data.label_features is not None and not is_retraining)
+
+
 def plan_folds(
     labels: csr_matrix, config: Config, among: np.ndarray, hides_labels: bool
 ) -> tuple[list[Fold], bool]:
-    """Folds of the rows `among`, and whether a last pass must train on all rows. Small data is cross-fitted.
+    """Folds of the rows `among`, and whether a last pass must train on all rows.
 
+    Small data is cross-fitted, unless there is a pretrained encoder, which is trained only once.
     Held rows are a random sample, and so have labels that their pass never saw as often as new rows will.
     With `hides_labels`, some more labels lose all their rows, like those known only by their text.
     """
@@ -42,7 +53,7 @@ def plan_folds(
     )  # so long as no label loses its last row
     if can_spare and len(held := hold_out(labels, size, config.seed, among)) == size:
         return [Fold(np.delete(every, held), rng.permutation(held))], False
-    count = min(-(-config.ranker_rows // size), len(among) // size)
+    count = 1 if config.encoder else min(-(-config.ranker_rows // size), len(among) // size)
     order = _shuffled_in_runs(among, labels, size, rng)[: count * size]
     folds = [Fold(np.delete(every, held), rng.permutation(held)) for held in order.reshape(count, size)]
     return [_hiding(fold, labels, rng) for fold in folds] if hides_labels else folds, True

@@ -12,7 +12,7 @@ from scipy.sparse import csr_matrix
 
 from jslide.config.keys import Config
 from jslide.data import alignment, memory
-from jslide.data.dataset import Dataset, take_rows
+from jslide.data.dataset import Dataset, Featurized, take_rows
 from jslide.data.label_forms import check_rows, label_names
 from jslide.data.label_text import Meanings, with_meanings
 from jslide.data.schema import Schema
@@ -46,9 +46,10 @@ def make_job(
         (earlier_reading(earlier, config, settings), earlier.schema) if earlier else (config, None)
     )
     if memory.holds_text(X, options):
-        features, schema, row_ids = memory.fit_features(X, options, grow)
+        rows, schema = memory.fit_features(X, options, grow)
+        features = rows.features
     else:
-        features, row_ids = as_features(X), None
+        rows = Featurized(features := as_features(X))
         if 0 in features.shape:
             noun = "feature" if features.shape[0] else "sample"
             raise DataError(f"X has 0 {noun}(s) (shape={features.shape}) while a minimum of 1 is required.")
@@ -60,7 +61,7 @@ def make_job(
         if grow
         else (labels, replace(schema, labels=labels.shape[1], label_names=names))
     )
-    data = Dataset(with_width(features, schema.features), labels, row_ids=row_ids)
+    data = Dataset(with_width(features, schema.features), labels, row_ids=rows.row_ids, texts=rows.texts)
     if weights is not None and not weights.all():
         data, weights = take_rows(data, np.flatnonzero(weights)), weights[weights > 0]
     if not data.labels.nnz:

@@ -18,6 +18,12 @@ def like_earlier(earlier: Saved | None, config: Config, given: Collection[str], 
     """`config` with the network of the model that it starts from, and the reading options it inherits."""
     if earlier is None:
         return config
+    if config.encoder or earlier.part("transformer"):
+        raise ConfigError(
+            "init_from does not go with a pretrained encoder, since a model keeps no text of its rows. "
+            "Train on all rows anew. To start from a tuned encoder, write it with export --encoder, and set "
+            "encoder to that folder."
+        )
     shape = architecture_of(earlier)
     network: dict[str, Any] = {
         "hidden": shape.hidden,

@@ -8,10 +8,11 @@ import functools
 import logging
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from scipy.sparse import csr_matrix
 
 from jslide.config import Config
 from jslide.data.batches import network_inputs
-from jslide.data.dataset import Dataset
+from jslide.data.dataset import Dataset, take_rows
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError
 from jslide.inference.model import Model, from_saved
@@ -29,17 +30,24 @@ from jslide.nn.network import Network
 from jslide.ops import processes
 from jslide.ops.backend import runnable, use_backend
 from jslide.saved.parts import Part, Saved, counts_part, scaling_part
+from jslide.saved.transformer import encoder_alone
 from jslide.training import memory, resuming, retraining
 from jslide.training.blueprint import Blueprint
 from jslide.training.calibration import Calibration
+from jslide.training.checkpoints import read_carried
 from jslide.training.defaults import resolve
+from jslide.training.encoder_plan import EncoderPlan
 from jslide.training.engine import Engine
 from jslide.training.feed import Examples
+from jslide.training.finetuning import Finetuning, Tuned
+from jslide.training.folds import LEAST_ROWS, Fold, folds_of
 from jslide.training.loop import Loop, Task
 from jslide.training.progress import Progress
-from jslide.training.report import Report
+from jslide.training.report import ENCODER_MARK, Report
 
 logger = logging.getLogger("jslide")
+
+_VALID_ROWS = 1000  # of those held out for the ranker, on which a pretrained encoder is validated
 
 
 @dataclass(frozen=True)
@@ -93,15 +101,27 @@ def _train(job: Job, report: Report) -> tuple[Model, Progress]:
     began, config = time.perf_counter(), job.config
     if jax.process_count() > 1:
         _check_alike(job)
+    # This command may spell out what the first left unset.
+    recorded = (
+        resuming.read_facts(job.out) if job.resume and job.out else {"unset": resuming.unset_keys(config)}
+    )
     if job.resume and job.out:
         config = resuming.resumed_config(config, job.out)
         resuming.check_sources(job.out, job.sources)
     rows = retraining.training_set(config, job.data, job.row_weights, job.earlier)
-    config = resolve(rows.config, rows.data)
+    folds, refits = (
+        folds_of(resolve(rows.config, rows.data), rows, bool(job.earlier)) if rows.rows else ([], False)
+    )
+    plan = _plan_encoder(config, job, folds) if config.encoder else None
+    if plan and not folds:
+        tuned = _tune(plan, plan.config, job, recorded, report, folds)[0]
+        parts = [*tuned.parts, counts_part(rows.label_counts(), rows.rows, _most_labels(job.data, config))]
+        return from_saved(encoder_alone(_saved(parts, job, plan.config))), tuned.progress
+
+    config = resolve(plan.config if plan else rows.config, rows.data)
     blueprint, examples, engine = start_engine(config, rows.data, rows.row_weights, job.schema)
     if job.out:
-        memory.check_disk(blueprint, rows.data, config, job.out)
-
+        memory.check_disk(blueprint, rows.data, config, job.out, plan.model_bytes if plan else 0)
     data, scaling = rows.data, scaling_part(config.value_power or 1.0, config.normalize)
 
     def new_network(trained_on: np.ndarray) -> Network:
@@ -114,34 +134,95 @@ def _train(job: Job, report: Report) -> tuple[Model, Progress]:
             retraining.inherit(network, job.earlier)
         return network
 
-    def facts() -> dict[str, object]:
-        return {"sources": job.sources, "unset": resuming.unset_keys(job.config)}
-
     valid = _examples(job.valid, config, job.schema) if job.valid else None
     test = _examples(job.test, config, job.schema) if job.test and config.test_each_epoch else None
     with ThreadPoolExecutor(1, thread_name_prefix="jslide-index") as pool:
-        calibration = Calibration(config, rows, examples, job.schema, job.earlier, pool)
-        control = (
-            job.out,
-            job.resume,
-            job.should_stop,
-            calibration.folds,
-            calibration.refits,
-            calibration.study,
+        calibration = Calibration(config, rows, examples, job.schema, job.earlier, folds, pool)
+        facts, control = dict[str, Any](unset=recorded["unset"]), _control(job)
+        if plan:
+            calibration.tuned, carried = _tune(plan, config, job, recorded, report, folds)
+            facts["encoder"], began = dataclasses.asdict(calibration.tuned.progress), time.perf_counter()
+            control |= {"resume": bool(recorded.get("encoder")), "carried": carried}
+            report.earlier = [ENCODER_MARK | line for line in calibration.tuned.progress.history]
+        control |= {"folds": folds, "refits": refits, "study": calibration.study}
+        task = Task(
+            config,
+            new_network,
+            examples,
+            lambda: facts | {"sources": job.sources},
+            valid,
+            test,
+            rows.fresh_rows,
+            **control,
         )
-        task = Task(config, new_network, examples, facts, valid, test, rows.fresh_rows, *control)
         loop = Loop(task, engine, report, began)
         logger.info(_describe(config, data, engine))
         parts = loop.run().to_parts()
     parts[1].arrays["label_table"] = parts[1].arrays["label_table"].astype(config.weights_dtype)
     if job.earlier and rows.earlier_share:
         parts = retraining.averaged(parts, job.earlier, rows.earlier_share, column_counts(data.labels))
-    most_labels = np.diff(data.labels.indptr).max() if config.ranker else 0  # for want of a ranker
-    parts += [scaling, counts_part(rows.label_counts(), rows.rows, most_labels)]
-    parts += [Part("sources", job.sources, {})] if job.out else []  # for --resume, once the run has finished
-    saved = Saved(parts, job.schema, dataclasses.replace(config, devices=None).settings())
+    parts += [scaling, counts_part(rows.label_counts(), rows.rows, _most_labels(data, config))]
+    if tuned_encoder := calibration.tuned:
+        loop.progress.seconds["encoder"] = sum(tuned_encoder.progress.seconds.values())
     with loop.clock("ranker"):
-        return from_saved(calibration.finish(saved, loop.studies, job.valid)), loop.progress
+        return from_saved(
+            calibration.finish(_saved(parts, job, config), loop.studies, job.valid)
+        ), loop.progress
+
+
+def _plan_encoder(config: Config, job: Job, folds: Sequence[Fold]) -> EncoderPlan:
+    if job.data.texts is None:
+        raise ConfigError(
+            "a pretrained encoder reads text, but the rows are numbered features. Leave encoder unset."
+        )
+    if not folds and job.schema.options.fields:
+        raise ConfigError(
+            f"with no ranker the encoder is all that predicts, and it cannot read "
+            f"{list(job.schema.options.fields)}. Leave those columns out, or train with a ranker, which "
+            f"takes {LEAST_ROWS} labelled rows."
+        )
+    return EncoderPlan.of(config, job.data, folds[0].rows if folds else np.arange(len(job.data.texts)))
+
+
+def _tune(
+    plan: EncoderPlan,
+    config: Config,
+    job: Job,
+    recorded: dict[str, Any],
+    report: Report,
+    folds: Sequence[Fold],
+) -> tuple[Tuned, dict[str, np.ndarray]]:
+    """Also gives what a later checkpoint must keep of it."""
+    began, stage, report = time.perf_counter(), Finetuning(plan), report.for_encoder(config)
+    if job.out and recorded.get("encoder"):
+        arrays, progress = read_carried(job.out), Progress(**recorded["encoder"])
+    elif config.finetune:
+        held = job.valid or (take_rows(job.data, folds[0].held[:_VALID_ROWS]) if folds else None)
+        valid = stage.examples_of(held, _examples(held, config, job.schema)) if held else None
+        facts = {"settings": config.settings(), "unset": recorded["unset"], "encoder": None}
+        examples = _examples(job.data, config, job.schema, job.row_weights)
+        arrays, progress = stage.train(
+            examples, valid, report, began, facts=lambda: facts | {"sources": job.sources}, **_control(job)
+        )
+    else:
+        with report.training(config, progress := Progress(0, 0)):
+            arrays = stage.frozen()
+        progress.seconds["train"] = time.perf_counter() - began
+    return stage.finish(arrays, progress, embeds_rows=bool(folds)), arrays
+
+
+def _control(job: Job) -> dict[str, Any]:
+    return {"out": job.out, "resume": job.resume, "should_stop": job.should_stop}
+
+
+def _most_labels(data: Dataset, config: Config) -> int:
+    """That a row has, by which a model that wanted a ranker and has none gives its probabilities."""
+    return np.diff(data.labels.indptr).max(initial=0) if config.ranker else 0
+
+
+def _saved(parts: list[Part], job: Job, config: Config) -> Saved:
+    parts += [Part("sources", job.sources, {})] if job.out else []  # for --resume, once the run has finished
+    return Saved(parts, job.schema, dataclasses.replace(config, devices=None).settings())
 
 
 def _examples(

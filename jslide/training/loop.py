@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from jslide.config import Config
 from jslide.errors import DataError, DivergedError, counted
 from jslide.lsh.per_row import PerRowSampler
 from jslide.nn.network import Network
-from jslide.training import memory, resuming, validation
+from jslide.training import memory, validation
 from jslide.training.checkpoints import Checkpoints
 from jslide.training.engine import Engine
 from jslide.training.feed import Examples
@@ -44,18 +44,20 @@ class Task:
     config: Config  # resolved. Its learning rate multiplies those of the optimizers
     new_network: Callable[[np.ndarray], Network]  # for a pass over these rows
     data: Examples
-    facts: Callable[[], dict[str, Any]]  # for a checkpoint: its "sources" and "unset"
+    facts: Callable[[], dict[str, Any]]  # for a checkpoint: its "sources", "unset" and any more
     valid: Examples | None = None
     test: Examples | None = None  # scored after each epoch. It never picks weights
     may_validate: np.ndarray | None = None  # the rows that can be held out; None for any
     out: Path | None = None  # for checkpoints
     resume: bool = False
-    should_stop: Callable[[], bool] = lambda: (
-        False
-    )  # if so, a checkpoint is saved and KeyboardInterrupt raised
+    # If so, a checkpoint is saved and KeyboardInterrupt raised.
+    should_stop: Callable[[], bool] = lambda: False
     folds: Sequence[Fold] = ()  # each gets a pass of its own, and the first validates
     refits: bool = False  # a last pass over all rows follows those
     study: Callable[[Network, Fold], Study] = lambda network, fold: {}
+    score: Callable[[Network, Examples], dict[str, Any]] = validation.score
+    before_epoch: Callable[[Network], None] | None = None  # may change the network, as mining does
+    carried: Mapping[str, np.ndarray] | None = None  # an earlier stage's result, for the checkpoints to keep
 
 
 def epoch_rates(config: Config, progress: Progress) -> tuple[float, float]:
@@ -164,6 +166,8 @@ class Loop:
         progress, is_due, rows = self.progress, self.pauses.is_due, self._epoch_rows()
         while progress.epoch < progress.last_epoch:
             with self.clock("train"):
+                if self.task.before_epoch and not progress.steps:
+                    self.engine.change(self.task.before_epoch)
                 first_step = self.engine.steps - progress.steps
                 rates = epoch_rates(self.config, progress)
                 for size in self.engine.run_epoch(rows, progress.epoch, rates, progress.steps, progress.rows):
@@ -188,13 +192,11 @@ class Loop:
     def _save(self, stopping: bool) -> None:
         self._check_weights()
         self.progress.seconds["train"] += time.perf_counter() - self._clock_started
-        facts = self.task.facts() | {"settings": self.config.settings()}
-        if self.task.resume and self.task.out:  # this command may have spelt out what the first left unset
-            facts["unset"] = resuming.read_facts(self.task.out)["unset"]
+        facts = {"settings": self.config.settings()} | self.task.facts()
         if stopping:
             logger.info("Saving a checkpoint before stopping. Another Ctrl-C stops at once.")
         try:
-            self.checkpoints.save(facts, self.progress, self.best, self.studies)
+            self.checkpoints.save(facts, self.progress, self.best, self.studies, self.task.carried)
         except OSError as error:
             if stopping or jax.process_count() > 1:
                 raise OSError(
@@ -243,7 +245,7 @@ class Loop:
                 self.best = self._copy_best(validation.weights_of(self.engine.network))
 
     def _evaluate(self, data: Examples) -> dict[str, Any]:
-        if scores := validation.score(self.engine.network, data):
+        if scores := self.task.score(self.engine.network, data):
             return scores
         self._check_weights()
         if data is self.task.valid or data is self.task.test:

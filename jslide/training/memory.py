@@ -75,10 +75,10 @@ def has_room_for_best(network: Network) -> bool:
     return not _shares_host_memory() and free_bytes(network.head.shards, weight_bytes(network)) > wanted
 
 
-def check_disk(blueprint: Blueprint, data: Dataset, config: Config, out: Path) -> None:
+def check_disk(blueprint: Blueprint, data: Dataset, config: Config, out: Path, more_bytes: int = 0) -> None:
     """Before training, since a model that cannot be saved is all lost."""
     network = blueprint.shapes()
-    needed = weight_bytes(network) * network.head.shards.count + 8 * data.labels.shape[1]
+    needed = weight_bytes(network) * network.head.shards.count + 8 * data.labels.shape[1] + more_bytes
     if config.neighbours:  # the kept rows, their index and cues, and their vectors
         needed += (
             16 * data.features.nnz

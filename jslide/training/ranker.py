@@ -17,7 +17,7 @@ from jslide.inference.decisions import Curve
 from jslide.inference.ranker import log_odds, ranker_part
 from jslide.inference.requests import Rows
 from jslide.inference.shortlist import Shortlist
-from jslide.inference.signals import signals_of
+from jslide.inference.signals import NEED_NEIGHBOURS, signals_of
 from jslide.io.parallel import ordered_map
 from jslide.ops import noise
 from jslide.ops.backend import NO_TUNING
@@ -37,7 +37,7 @@ def study(saved: Saved, backend: Any, rows: Rows, labels: csr_matrix) -> Study:
     """The shortlists of held-out `rows`, with all of a model's signals, and again without its neighbours."""
     evidence = {name: signal.read(rows, backend) for name, signal in signals_of(saved).items()}
     found: Study = {}
-    for names in {tuple(evidence): 0, tuple(name for name in evidence if name != "neighbours"): 0}:
+    for names in {tuple(evidence): 0, tuple(name for name in evidence if name not in NEED_NEIGHBOURS): 0}:
         shortlist = Shortlist.of(rows, [evidence[name] for name in names], backend)
         arrays = {
             "features": np.concatenate(list(ordered_map(shortlist.features, shortlist.blocks()))),

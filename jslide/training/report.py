@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import logging
 import math
@@ -22,6 +23,7 @@ from jslide.training.progress import Progress
 
 logger = logging.getLogger("jslide")
 
+ENCODER_MARK = {"stage": "encoder"}  # in its lines of metrics.jsonl
 _LOG_SECONDS = 30.0  # between progress lines, where stderr is no terminal
 _FEW_EPOCHS, _EPOCH_SECONDS = 20, 1.0  # a run of more epochs leaves this long between their lines
 _SLOW_SECONDS, _MEASURED_SECONDS = 300.0, 10.0  # a CPU run that gets advice, and how long it is timed first
@@ -33,14 +35,24 @@ class Report:
     def __init__(self, out: Path | None = None, how_to_resume: str = "") -> None:
         self._out = out if jax.process_index() == 0 else None
         self.how_to_resume = how_to_resume or f"run the same command with --resume --out {out}"
+        self.earlier: list[dict[str, Any]] = []  # the lines of the stage before
+        self._recorded: Config | None = None  # in place of the loop's own
+        self._mark: dict[str, str] = {}
         self._bar: Any = None
         self._board: Any = None
         self._epoch_logged_at = -math.inf
         self._may_advise = jax.default_backend() == "cpu"
         self._first_advance: tuple[float, int] | None = None  # its time and rows, with compiling behind it
 
+    def for_encoder(self, config: Config) -> Report:
+        """For the stage that fine-tunes a pretrained encoder, in the run that `config` describes."""
+        report = copy.copy(self)
+        report._recorded, report._mark, report._may_advise = config, ENCODER_MARK, False
+        return report
+
     @contextlib.contextmanager
     def training(self, config: Config, progress: Progress) -> Iterator[None]:
+        config = self._recorded or config
         self._since = self._logged_at = time.monotonic()
         self._rows, self._last_rows = 0, progress.rows
         with contextlib.ExitStack() as stack:
@@ -49,14 +61,13 @@ class Report:
                 (self._out / CONFIG).write_text(
                     RUN_MARK + as_toml(config.settings()), "utf-8", "backslashreplace"
                 )
-                self._write(progress.history, "w")
+                self._write([*self.earlier, *progress.history], "w")
                 if config.tensorboard:
                     from tensorboardX import SummaryWriter
 
                     # Hides what an earlier run in this folder wrote from here on.
-                    writer = SummaryWriter(
-                        str(self._out / "tensorboard"), purge_step=len(progress.history) + 1
-                    )
+                    board = self._out.joinpath("tensorboard", *self._mark.values())
+                    writer = SummaryWriter(str(board), purge_step=len(progress.history) + 1)
                     self._board = stack.enter_context(writer)
                 if sys.stderr is not None and sys.stderr.isatty():
                     self._bar = stack.enter_context(_progress_bar())
@@ -116,7 +127,7 @@ class Report:
         assert self._out
         try:
             with open(self._out / METRICS, mode, encoding="utf-8") as file:
-                file.writelines(json.dumps(line) + "\n" for line in lines)
+                file.writelines(json.dumps(self._mark | line) + "\n" for line in lines)
         except OSError as error:  # the disk may have room again by the time the model is saved
             logger.warning(f"Cannot write {self._out / METRICS}: {error.strerror}.")
 

@@ -41,7 +41,7 @@ def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
         began = time.perf_counter()
         with ThreadPoolExecutor(2) as pool:
             saving = pool.submit(model.save, job.out, overwrite=True)
-            if jax.process_index() == 0:
+            if jax.process_index() == 0 and progress.history:
                 pool.submit(_draw, progress, model, job.out / folder.PICTURE)
             if jax.process_count() > 1:  # every process must start its programs in the same order
                 saving.result()
@@ -51,7 +51,7 @@ def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
     if jax.process_index() == 0:
         folder.remove_checkpoints(job.out)
     logger.info(f"Saved the model in {job.out}.")
-    last = progress.history[-1]
+    last = progress.history[-1] if progress.history else {"epoch": 0}
     if "trimmed_negatives" in last:
         result["trimmed_negatives"] = last["trimmed_negatives"]
     seconds = {**progress.seconds, "test": scored - began, "save": time.perf_counter() - scored}
@@ -101,6 +101,8 @@ def _score(model: Model, job: Job, exclude: csr_matrix | None, progress: Progres
             key.removeprefix("valid_"): value for key, value in line.items() if key.startswith("valid_")
         }
         return {**scores, "scored": "validation rows held out of the training file"}
+    if not model.training_rows:
+        return {"scored": "nothing"}
     rows = np.random.default_rng(0).permutation(job.data.labels.shape[0])[:_SCORED_ROWS]
     logger.warning(
         "With no --test, the scores are of training rows. They overstate the accuracy on new ones."

@@ -52,9 +52,11 @@ class Trainer:
         (inputs, targets, exclude), rate = self.layout.batch(feed, network.head.steps)
 
         def loss(network: Network) -> tuple[jax.Array, Any]:
-            return network.head.loss(
-                network.encoder(inputs), targets, exclude=exclude, label_encoder=network.label_encoder
-            )
+            more: dict[str, Any] = {
+                "negatives": network.hard_negatives(inputs),
+                "label_encoder": network.label_encoder,
+            }
+            return network.head.loss(network.encoder(inputs), targets, exclude=exclude, **more)
 
         (value, update), grads, table_grads = value_and_grads(loss, network)
         network.head.update(update, *table_grads.pop(network.head.table, ()), rate_scale=rate)

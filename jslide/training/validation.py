@@ -54,7 +54,11 @@ def has_stalled(scores: Sequence[float], patience: int) -> bool:
 
 def score(network: Network, data: Examples) -> dict[str, Any]:
     """The metrics of each epoch's line, or nothing if a score is not finite."""
-    found, scorer = DeviceBackend(network, {}).score(data.inputs, 8), Scorer((1, 3, 5), np.zeros(1), 1)
+    return score_with(DeviceBackend(network, {}), data)
+
+
+def score_with(backend: DeviceBackend, data: Examples) -> dict[str, Any]:
+    found, scorer = backend.score(data.inputs, 8), Scorer((1, 3, 5), np.zeros(1), 1)
     is_own = found.ids == (-1 if data.exclude is None else data.exclude)
     scorer.add(top_scores(found.ids, np.where(is_own, -np.inf, found.logits), None, 5)[0], data.labels)
     is_finite = found.finite.all() and (found.logits < np.inf).all()

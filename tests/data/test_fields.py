@@ -29,7 +29,8 @@ def named(row, schema):
 
 @pytest.mark.parametrize("format", ["csv", "json", "parquet", "feather"])
 def test_every_format_gives_the_features_of_the_frame(format, tmp_path, as_rows, any_block_size):
-    expected, fitted, _ = fit_features(FRAME, ReadOptions(**FIELDS))
+    rows, fitted = fit_features(FRAME, ReadOptions(**FIELDS))
+    expected = rows.features
     path = tmp_path / f"a.{format}"
     getattr(FRAME, f"to_{format}")(path, **{"orient": "records"} if format == "json" else {})
     for _ in ("parsed", "cached"):
@@ -40,12 +41,13 @@ def test_every_format_gives_the_features_of_the_frame(format, tmp_path, as_rows,
     schema.save(tmp_path / "model")
     schema = Schema.load(tmp_path / "model")
     streamed = sparse.vstack([block.features for block in stream_rows(path, schema)])
-    for features in (read_labelled(path, schema).features, streamed, to_features(FRAME, schema)[0]):
+    for features in (read_labelled(path, schema).features, streamed, to_features(FRAME, schema).features):
         assert (features != expected).nnz == 0
 
 
 def test_a_missing_value_has_no_feature_and_rows_have_length_1():
-    features, schema, _ = fit_features(FRAME, ReadOptions(**FIELDS))
+    rows, schema = fit_features(FRAME, ReadOptions(**FIELDS))
+    features = rows.features
     assert {term.split("[")[0] for term in named(features[1], schema)} == {"pot", "floor=2", "size"}
     assert {"category=drink", "floor=1"} < named(features[0], schema).keys() & named(
         features[3], schema
@@ -54,19 +56,21 @@ def test_a_missing_value_has_no_feature_and_rows_have_length_1():
 
 
 def test_numbers_of_any_scale_are_alike_when_near():
-    _, schema, _ = fit_features({"n": np.geomspace(1, 1e12, 500)}, ReadOptions(numeric_columns=["n"]))
-    x = to_features({"n": [10, 11, 1e4, 1e12, np.inf, 1, -5]}, schema)[0].toarray()
+    _, schema = fit_features({"n": np.geomspace(1, 1e12, 500)}, ReadOptions(numeric_columns=["n"]))
+    x = to_features({"n": [10, 11, 1e4, 1e12, np.inf, 1, -5]}, schema).features.toarray()
     assert x[0] @ x[1] > 0.99 > 0.1 > x[0] @ x[2]
     np.testing.assert_array_equal(x[[3, 5]], x[[4, 6]])
     assert (
-        to_features({"n": ["10,5", " 1E1"]}, schema)[0] != to_features({"n": [10.5, 10]}, schema)[0]
+        to_features({"n": ["10,5", " 1E1"]}, schema).features
+        != to_features({"n": [10.5, 10]}, schema).features
     ).nnz == 0
 
 
 def test_vectors_are_centred_and_scaled_and_keep_their_size():
     rng = np.random.default_rng(0)
     vectors = rng.normal([1000, 0], [100, 0.01], (500, 2))
-    features, schema, _ = fit_features({"v": list(vectors)}, ReadOptions(vector_columns=["v"]))
+    rows, schema = fit_features({"v": list(vectors)}, ReadOptions(vector_columns=["v"]))
+    features = rows.features
     x = features.toarray()
     np.testing.assert_allclose(x[:, :2] / x[:, 2:], (vectors - vectors.mean(0)) / vectors.std(0), atol=1e-4)
     with pytest.raises(DataError, match="3 numbers, but those of training had 2"):
@@ -83,7 +87,7 @@ def test_a_table_needs_no_text(write, as_text, caplog):
 
 
 def test_text_alone_is_taken_with_a_warning(write, caplog):
-    _, schema, _ = fit_features(FRAME, ReadOptions(**FIELDS))
+    _, schema = fit_features(FRAME, ReadOptions(**FIELDS))
     assert named(next(stream_rows(write("pot\n"), schema)).features, schema) == {"pot": 1}
     assert "count as missing" in caplog.text
     with pytest.raises(DataError, match="no column 'floor'"):
@@ -93,11 +97,12 @@ def test_text_alone_is_taken_with_a_warning(write, caplog):
 
 
 def test_growth_keeps_every_id_knot_and_scale():
-    before, schema, _ = fit_features(FRAME, ReadOptions(**FIELDS))
+    rows, schema = fit_features(FRAME, ReadOptions(**FIELDS))
+    before = rows.features
     more = FRAME.assign(title="new", category="toy", size=7, place=[[9, 9]] * 4)
-    _, grown, _ = fit_features(more, ReadOptions(), schema)
+    _, grown = fit_features(more, ReadOptions(), schema)
     assert grown.featurizer.vocabulary[schema.features :] == ["new", "category=toy"]
-    assert (to_features(FRAME, grown)[0][:, : schema.features] != before).nnz == 0
+    assert (to_features(FRAME, grown).features[:, : schema.features] != before).nnz == 0
     with pytest.raises(ConfigError, match="has 'floor' in category_columns"):
         fit_features(more, ReadOptions(category_columns=["size"], numeric_columns=["floor"]), schema)
     with pytest.raises(ConfigError, match="trained with \\['size'\\]"):

@@ -30,11 +30,12 @@ def test_every_form_gives_the_features_of_the_file(form, write, monkeypatch):
     monkeypatch.setattr(arrow, "BLOCK_ROWS", 2)
     data, read = read_training(write("title,tags\nGreen tea,x\n,x\nC++ café tea,x\n", "a.csv"), OPTIONS)
     assert holds_text(FORMS[form], OPTIONS)
-    features, schema, _ = fit_features(FORMS[form], OPTIONS)
+    rows, schema = fit_features(FORMS[form], OPTIONS)
+    features = rows.features
     assert schema.featurizer.vocabulary == read.featurizer.vocabulary
-    for found in (features, to_features(FORMS[form], read)[0], to_features(TEXTS, schema)[0]):
+    for found in (features, to_features(FORMS[form], read).features, to_features(TEXTS, schema).features):
         assert found.format == "csr" and (found != data.features).nnz == 0
-    assert to_features([], schema)[0].shape == (0, schema.features)
+    assert to_features([], schema).features.shape == (0, schema.features)
 
 
 def test_numbers_are_a_matrix_unless_their_columns_are_named():

@@ -98,7 +98,7 @@ def test_each_record_streams_one_row(name, content, write, text_schema):
 )
 def test_ids_pass_through_as_text(name, content, write, text_schema, any_block_size):
     blocks = stream_rows(write(content, name), text_schema, ReadOptions(id_column="sku"))
-    assert [key for block in blocks for key in block.ids] == ["007", "1.10"]
+    assert [key for block in blocks for key in block.row_ids] == ["007", "1.10"]
 
 
 def test_an_id_column_needs_columns(write, text_schema):
@@ -239,7 +239,7 @@ when = pa.array([1, 2], pa.timestamp("ns"))
 table = pa.table({"text": ["a", "b"], "v": [[1.0, 2.0], None], "when": when, "tags": [["x"], ["y"]]})
 pyarrow.parquet.write_table(table, sys.argv[1])
 data, schema = read_training(sys.argv[1], ReadOptions(vector_columns="v", category_columns="when"))
-assert (to_features(table, schema)[0] != data.features).nnz == 0
+assert (to_features(table, schema).features != data.features).nnz == 0
 """
     command = [
         sys.executable,

@@ -47,7 +47,7 @@ def test_each_format_is_told_by_its_content(format, way, write, as_text, monkeyp
         monkeypatch.setattr("sys.stdin", stdin)
         data, schema = read_training("-" if way == "pipe" else path, ReadOptions(id_column="sku"))
     assert as_text(data, schema) == ROWS
-    assert [key for block in stream_rows(path, schema) for key in block.ids] == ["7", "8", "9"]
+    assert [key for block in stream_rows(path, schema) for key in block.row_ids] == ["7", "8", "9"]
 
 
 @pytest.mark.parametrize(

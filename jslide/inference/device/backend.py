@@ -19,12 +19,13 @@ from scipy.sparse import csr_matrix
 from jslide.errors import ConfigError
 from jslide.inference.device import memory
 from jslide.inference.device.batching import batches
+from jslide.inference.device.embedding import embed
 from jslide.inference.device.row_search import SCRATCH_BYTES, DeviceIndex
 from jslide.inference.device.shortlists import Shortlister, choose_shortlister
 from jslide.inference.ranking import Scores
 from jslide.inference.row_index import RowIndex
 from jslide.nn.label_index import LabelIndex
-from jslide.nn.network import Network
+from jslide.nn.network import Network, Unchanged, module_of
 from jslide.ops import processes
 from jslide.ops.backend import NO_TUNING, current_backend
 from jslide.ops.shards import make_mesh
@@ -32,6 +33,7 @@ from jslide.ops.sparse import PAD
 from jslide.saved.folder import ProcessGroup
 from jslide.saved.parts import Part
 
+_UNCHANGED = Part("unchanged", {}, {})
 _CPU_BATCHES, _CARD_BATCHES = (1, 16, 64, 256), (16, 128, 1024)
 _MOST_RESULTS = 1 << 22  # rows times columns of one batch
 _IN_FLIGHT = 4  # batches queued on the device while the host prepares the next
@@ -50,7 +52,7 @@ class DeviceBackend:
         self._shards, self._lock = head.shards, threading.RLock()
         self._turn = contextlib.nullcontext() if self._shards.mesh is None else _mesh_lock
         self._tables: tuple[Shortlister, Any] | None = None
-        self.labels = head.labels
+        self.labels, self._made = head.labels, dict[str, Any]()
         network = network.for_scoring()
         self._encoder = nnx.split(network.encoder)
         with self._turn:
@@ -70,7 +72,22 @@ class DeviceBackend:
                 "Spread it over more devices, or set JAX_PLATFORMS=cpu to use it from the disk."
             )
         mesh = spread[0] if spread else make_mesh(devices) if devices > 1 else None
-        return cls(Network.from_parts(parts[0], parts[1], mesh), settings)
+        encoder = _UNCHANGED if parts[0].kind == "transformer" else parts[0]  # `embed` runs that
+        return cls(Network(module_of(encoder, mesh), module_of(parts[1], mesh)), settings)
+
+    @classmethod
+    def over(cls, head: Part, mesh: Any) -> DeviceBackend:
+        """Its inputs are hidden vectors."""
+        return cls(Network(Unchanged(), module_of(head, mesh)), {})
+
+    def searcher(self, head: Part) -> DeviceBackend:
+        """`over` another of the model's heads, on the same devices."""
+        return self._once(head, self.over)
+
+    def embed(self, transformer: Part, tokens: csr_matrix) -> np.ndarray:
+        """The directions of the texts' vectors."""
+        with self._turn:
+            return embed(self._once(transformer, module_of), tokens)
 
     @property
     def group(self) -> ProcessGroup:
@@ -121,6 +138,12 @@ class DeviceBackend:
                 shortlister = choose_shortlister(self._settings, self.index.labels)
                 self._tables = shortlister, _build_tables(self.index, shortlister)
             return self._tables
+
+    def _once(self, part: Part, make: Callable[[Part, Any], Any]) -> Any:
+        with self._turn, self._lock:
+            if part.kind not in self._made:
+                self._made[part.kind] = make(part, self._shards.mesh)
+            return self._made[part.kind]
 
     def _run(self, then: Callable[[jax.Array, Any], Any], inputs: Any, columns: int, more: Any = None) -> Any:
         """`then(hidden vectors, their rows of more)`, which gives about `columns` columns, for all rows."""

@@ -42,7 +42,7 @@ def batches(inputs: Any, sizes: Sequence[int]) -> Iterator[Batch]:
         if not issparse(leaf):
             return np.pad(leaf[start:stop], [(0, size - stop + start)] + [(0, 0)] * (leaf.ndim - 1))
         part = rows_between(leaf, start, stop)
-        return _padded(part, size, bucket(part.nnz, usual))
+        return padded(part, size, bucket(part.nnz, usual))
 
     start = 0
     while start < count:
@@ -52,7 +52,7 @@ def batches(inputs: Any, sizes: Sequence[int]) -> Iterator[Batch]:
         start = stop
 
 
-def _padded(part: csr_matrix, size: int, capacity: int) -> SparseRows:
+def padded(part: csr_matrix, size: int, capacity: int) -> SparseRows:
     count, used = part.shape[0], part.nnz
     ids, values = np.full(capacity, PAD, np.int32), np.zeros(capacity, np.float32)
     offsets, rows = np.full(size + 1, used, np.int32), np.full(capacity, size - 1, np.int32)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from jslide.inference.signals.counts import LabelCounts
 from jslide.inference.signals.label_text import TextMatches
 from jslide.inference.signals.neighbours import NeighbourVotes
+from jslide.inference.signals.pretrained import TextCosines, TextNeighbours
 from jslide.inference.signals.protocol import Signal
 from jslide.saved.parts import Saved
 
@@ -16,7 +17,10 @@ SIGNALS: dict[str, Callable[[Saved], Signal | None]] = {
     "label_counts": LabelCounts,
     "neighbours": NeighbourVotes.of,
     "label_text": TextMatches.of,
+    "encoder": TextCosines.of,
+    "encoder_neighbours": TextNeighbours.of,
 }
+NEED_NEIGHBOURS = ("neighbours", "encoder_neighbours")  # a model can be loaded without these
 
 
 def signals_of(saved: Saved) -> dict[str, Signal]:

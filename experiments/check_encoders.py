@@ -1,0 +1,110 @@
+"""Compare jslide's encoders with the reference's. Needs `pip install sentence-transformers`.
+
+python experiments/check_encoders.py [NAME_OR_FOLDER ...]
+
+For each model it prints whether the tokens are the same, and the largest difference between the vectors, as a
+share of their largest component. Then it changes every weight, exports the model, and compares again with
+what sentence-transformers makes of that folder. It fails if a difference is more than rounding.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from importlib.metadata import version
+
+import jax
+import numpy as np
+from scipy.sparse import csr_matrix
+from sentence_transformers import SentenceTransformer
+
+from jslide.inference.device.batching import batches
+from jslide.io.pretrained import Pretrained, read_pretrained, write_sentence_transformer
+from jslide.nn.network import module_of
+from jslide.nn.transformer import Transformer
+from jslide.ops.backend import matmul_dtype
+from jslide.saved.transformer import tokenizer_of, transformer_part
+
+MODELS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "intfloat/e5-small-v2",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+)
+TEXTS = [
+    "cat",
+    "A library for training classifiers over millions of labels.",
+    "Über die Wärmeleitfähigkeit dünner Schichten: eine Einführung (2. Auflage)",
+    "東京の天気は晴れです。 Привет, мир! 🙂",
+    "Two  spaces,\ta tab\nand a new line; the the the same word.",
+    " ".join(f"Sentence {number} of a text that is too long for any model." for number in range(400)),
+]
+ROUNDING = {"float32": 1e-4, "bfloat16": 5e-2}
+
+
+def ours(pretrained: Pretrained) -> tuple[csr_matrix, np.ndarray]:
+    encoder, (tokens, _) = (
+        module_of(transformer_part(pretrained), None),
+        tokenizer_of(pretrained).encode(TEXTS),
+    )
+    (batch,) = batches(tokens, [8])
+    return tokens, np.asarray(jax.jit(Transformer.__call__)(encoder, batch.inputs))[: len(TEXTS)]
+
+
+def compare(name: str, tokens: csr_matrix, vectors: np.ndarray) -> tuple[bool, float]:
+    """The reference gives a plain model mean pooling too."""
+    model = SentenceTransformer(name, device="cpu")
+    del model[2:]  # the normalising, which would hide a wrong length
+    wanted = model.encode_query(TEXTS)
+    prompted = [model.prompts["query"] + text for text in TEXTS]
+    ids = model.tokenizer(prompted, truncation=True, max_length=model.max_seq_length)["input_ids"]
+    same_tokens = ids == [row.tolist() for row in np.split(tokens.indices, tokens.indptr[1:-1])]
+    return same_tokens, float(f"{np.abs(vectors - wanted).max() / np.abs(wanted).max():.2g}")
+
+
+def check(name: str) -> dict[str, object]:
+    pretrained = read_pretrained(name)
+    tokens, vectors = ours(pretrained)
+    same_tokens, difference = compare(name, tokens, vectors)
+
+    rng = np.random.default_rng(0)
+    for array in pretrained.weights.values():
+        array += 0.002 * rng.standard_normal(array.shape, np.float32)
+    tokens, vectors = ours(pretrained)
+    with tempfile.TemporaryDirectory() as folder:
+        write_sentence_transformer(folder, pretrained)
+        export_same_tokens, export_difference = compare(folder, tokens, vectors)
+        again = read_pretrained(folder)
+    same_weights = all(np.array_equal(again.weights[key], array) for key, array in pretrained.weights.items())
+    close = max(difference, export_difference) < ROUNDING[matmul_dtype().name]
+    return {
+        "model": name,
+        **{key: pretrained.config[key] for key in ("architecture", "pooling", "query_prefix")},
+        "tokens": np.diff(tokens.indptr).tolist(),
+        "same_tokens": same_tokens,
+        "difference": difference,
+        "export_same_tokens": export_same_tokens,
+        "export_difference": export_difference,
+        "export_same_weights": same_weights,
+        "passed": close and same_tokens and export_same_tokens and same_weights,
+        "dtype": matmul_dtype().name,
+        "device": jax.devices()[0].device_kind,
+        "versions": {p: version(p) for p in ("jax", "tokenizers", "transformers", "sentence-transformers")},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", metavar="NAME_OR_FOLDER", nargs="*", default=MODELS)
+    passed = True
+    for name in parser.parse_args().models:
+        print(json.dumps(result := check(name)), flush=True)
+        passed &= bool(result["passed"])
+    raise SystemExit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Runs a transformer over texts, in batches of like length and of few shapes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from scipy.sparse import csr_matrix
+
+from jslide.inference.device.batching import bucket, padded
+from jslide.nn.transformer import Transformer
+from jslide.ops.backend import NO_TUNING
+from jslide.ops.label_vectors import directions
+from jslide.ops.packing import constrain
+from jslide.ops.sparse import SparseRows
+
+# The shortest padded row, the step to the next, and a batch's tokens. A card is slow to compile.
+_CPU_SHAPES, _CARD_SHAPES = (16, 2, 1 << 11), (32, 4, 1 << 16)
+
+
+def embed(transformer: Transformer, tokens: csr_matrix) -> np.ndarray:
+    """[rows, width] float32 of length 1, or zeros for a row with no token."""
+    length, factor, budget = _CPU_SHAPES if jax.default_backend() == "cpu" else _CARD_SHAPES
+    lengths, (graph, state) = np.diff(tokens.indptr), nnx.split(transformer)
+    result, left = np.zeros((len(lengths), transformer.table.weights.shape[1]), np.float32), lengths > 0
+    pending: list[tuple[np.ndarray, jax.Array]] = []
+
+    def collect(keep: int) -> None:
+        while len(pending) > keep:
+            rows, vectors = pending.pop(0)
+            result[rows] = np.asarray(vectors)[: len(rows)]
+
+    while left.any():
+        longest, group = min(length, transformer.max_tokens), np.flatnonzero(left & (lengths <= length))
+        size = min(bucket(len(lengths), 1), max(budget // longest, 1))
+        for rows in (group[start : start + size] for start in range(0, len(group), size)):
+            vectors = _embed(graph, state, padded(tokens[rows], size, size * longest), longest)
+            pending.append((rows, jax.copy_to_host_async(vectors)))
+            collect(2 * transformer.table.shards.can_queue)
+        left[group], length = False, factor * length
+    collect(0)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3), compiler_options=NO_TUNING)
+def _embed(graph: Any, state: Any, tokens: SparseRows, longest: int) -> jax.Array:
+    transformer = nnx.merge(graph, state)
+    return constrain(directions(transformer(tokens, longest)), transformer.table.shards, split=False)

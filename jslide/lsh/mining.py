@@ -1,0 +1,133 @@
+"""Hard negatives: the labels nearest to each row that are not its own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jslide.errors import ConfigError, DataError
+from jslide.lsh.family import HashFamily
+from jslide.lsh.simhash import SimHash
+from jslide.lsh.tables import Tables, build_tables, query_codes
+from jslide.ops import noise
+from jslide.ops.backend import NO_TUNING, matmul_dtype
+from jslide.ops.gather_dot import gather_dot
+from jslide.ops.label_vectors import LabelVectors, directions
+from jslide.ops.sparse import PAD
+from jslide.ops.top_k import best_labels
+
+_TABLES, _BUCKET_CAPACITY = 32, 64
+_CARD_ROWS, _CPU_ROWS = 4096, 256  # searched at once
+_CENTRE_ROWS = 4096
+# From so many labels the tables are the faster, as experiments/mining.py measures it.
+_CARD_CROSSING, _CPU_CROSSING = 500_000, 50_000
+
+
+def mine_negatives(
+    hidden: Any,
+    label_vectors: Any,
+    targets: Any,
+    k: int = 16,
+    *,
+    method: str = "auto",
+    key: jax.Array | None = None,
+    family: HashFamily | None = None,
+) -> jax.Array:
+    """Finds the labels that have the highest cosine with each row, and are not true of it.
+
+    It is jitted. Call it now and then, such as once an epoch, and pass some of a batch's to the head's `loss`
+    as `negatives`. The nearest are the likeliest to be true but unlabelled, so draw from all `k`.
+
+    Args:
+        hidden: [rows, width].
+        label_vectors: [labels, width].
+        targets: The ids to leave out: [rows], or [rows, n] with -1 in empty places.
+        k: Negatives a row.
+        method: "exact" scores every label. "tables" hashes the labels, and scores those in a row's buckets.
+            "auto" takes the faster for so many labels.
+        key: For the hash functions. Another key finds other labels.
+        family: Replaces the default `SimHash`, whose buckets are about half full.
+
+    Returns:
+        [rows, k] int32, nearest first, with -1 where too few were found.
+
+    Example:
+        >>> mined = jslide.mine_negatives(hidden, head.table.weights[...], targets)
+        >>> loss, update = head.loss(hidden[batch], targets[batch], negatives=mined[batch, :2])
+    """
+    if method not in ("auto", "tables", "exact") or k < 1:
+        raise ConfigError(f"method must be auto, tables or exact, and k at least 1; got {method!r} and {k}.")
+    shapes = [jnp.shape(x) for x in (hidden, label_vectors, targets)]
+    if len(shapes[0]) != 2 or shapes[0][1:] != shapes[1][1:] or shapes[0][:1] != shapes[2][:1]:
+        raise DataError(f"the shapes must be [rows, width], [labels, width] and [rows, ...]; got {shapes}.")
+    labels = len(label_vectors)
+    if method == "auto":
+        crossing = _CPU_CROSSING if jax.default_backend() == "cpu" else _CARD_CROSSING
+        method = "tables" if labels >= crossing else "exact"
+    family = (family or default_family(labels)) if method == "tables" else None
+    targets = jnp.asarray(targets, jnp.int32).reshape(len(hidden), math.prod(shapes[2][1:]))
+    return _mine(hidden, label_vectors, targets, jax.random.key(0) if key is None else key, k, family)
+
+
+def default_family(labels: int) -> SimHash:
+    return SimHash(_TABLES, max(1, round(math.log2(2 * labels / _BUCKET_CAPACITY))))
+
+
+def hash_labels(family: HashFamily, key: jax.Array, table: jax.Array, hidden: jax.Array) -> Tables:
+    functions, sample = (
+        family.draw(noise.fold_in(key, 0), table.shape[1]),
+        hidden[:: len(hidden) // _CENTRE_ROWS + 1],
+    )
+    order = noise.fold_in(key, 1)
+    return build_tables(family, functions, order, table, _BUCKET_CAPACITY, centred=True, queries=sample)
+
+
+def bucket_union(family: HashFamily, tables: Tables, hidden: jax.Array) -> jax.Array:
+    """[rows, tables * capacity]: the labels in each row's buckets, with repeats and `PAD`."""
+    codes = query_codes(family, tables, hidden)
+    return tables.slots[jnp.arange(family.tables)[None], codes].reshape(len(hidden), -1)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5), compiler_options=NO_TUNING)
+def _mine(
+    hidden: jax.Array,
+    vectors: jax.Array,
+    targets: jax.Array,
+    key: jax.Array,
+    k: int,
+    family: HashFamily | None,
+) -> jax.Array:
+    table, rows = directions(vectors).astype(matmul_dtype()), len(hidden)
+    tables = family and hash_labels(family, key, table, hidden)
+    size = max(1, min(rows, _CPU_ROWS if jax.default_backend() == "cpu" else _CARD_ROWS))
+
+    def search(chunk: jax.Array, found: jax.Array) -> jax.Array:
+        first = jnp.minimum(chunk * size, rows - size)  # the last chunk overlaps the one before
+        queries, true = (jax.lax.dynamic_slice_in_dim(x, first, size) for x in (hidden, targets))
+        queries = directions(queries)
+        if family and tables:
+            ids = bucket_union(family, tables, queries)
+            cosines = gather_dot(queries, table, ids)
+        else:
+            ids, cosines = best_labels(queries, LabelVectors(table), k + true.shape[1], len(table))
+        is_out = (ids == PAD) | (ids[:, :, None] == true[:, None, :]).any(axis=2)
+        best = _best_distinct(ids, jnp.where(is_out, -jnp.inf, cosines), k)
+        return jax.lax.dynamic_update_slice_in_dim(found, best, first, 0)
+
+    found = jnp.full((rows, k), -1, jnp.int32)
+    return jax.lax.fori_loop(0, -(-rows // size), search, found) if rows else found
+
+
+def _best_distinct(ids: jax.Array, scores: jax.Array, k: int) -> jax.Array:
+    """Taking the best k times, and striking out its repeats, spares a sort of each row."""
+
+    def take_best(scores: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        best = jnp.take_along_axis(ids, scores.argmax(axis=1, keepdims=True), axis=1)
+        is_found = scores.max(axis=1) > -jnp.inf
+        return jnp.where(ids == best, -jnp.inf, scores), jnp.where(is_found, best[:, 0], -1)
+
+    return jax.lax.scan(take_best, scores, length=k)[1].T

@@ -1,0 +1,218 @@
+"""The pretrained encoder's stage of a run. It is trained once, through the usual loop and head."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.experimental import multihost_utils
+
+from jslide.config import Config
+from jslide.data.dataset import Dataset
+from jslide.errors import counted
+from jslide.inference.device.backend import DeviceBackend
+from jslide.inference.device.embedding import embed
+from jslide.inference.row_index import largest
+from jslide.inference.signals.pretrained import text_head_part
+from jslide.inference.signals.protocol import padded_ids
+from jslide.io.matrices import column_counts, unit
+from jslide.lsh.full import FullSampler
+from jslide.lsh.mining import mine_negatives
+from jslide.lsh.shared import SharedSampler
+from jslide.nn.head import SampledHead
+from jslide.nn.network import Network, module_of
+from jslide.nn.row_adam import RowAdam
+from jslide.nn.row_table import RowTable
+from jslide.nn.text_towers import TextTowers
+from jslide.nn.transformer import Transformer
+from jslide.ops.processes import to_host
+from jslide.saved.parts import Part
+from jslide.saved.transformer import tokenizer_of, tokenizer_part, transformer_part
+from jslide.training import validation
+from jslide.training.encoder_plan import EncoderPlan
+from jslide.training.engine import Engine
+from jslide.training.feed import Examples
+from jslide.training.loop import Loop, Task
+from jslide.training.progress import Progress
+from jslide.training.report import Report
+
+logger = logging.getLogger("jslide")
+
+_SCALE, _DROPOUT = 16.0, 0.1
+_WARM_UP = 1 / 15  # of the steps
+_FREE_ADAM = RowAdam(4e-3, b1=0.8, b2=0.99, eps=5e-5)
+_FREE_LENGTH = 0.2  # at first, of the free row of a label with no text: short, so that it can turn quickly
+_MINED, _LEFT_OUT = 16, 16  # labels a row: those that its negative is drawn from, and true ones that are not
+_TIMED_ROWS = 32
+
+
+class Tuned(NamedTuple):
+    """What the stage leaves for the rest of the run."""
+
+    parts: list[Part]  # the transformer, its head and its tokenizer, on the host
+    row_vectors: Any  # of every training row; None where there is no ranker to need them
+    progress: Progress
+
+
+class Finetuning:
+    def __init__(self, plan: EncoderPlan) -> None:
+        self.plan, self.config = plan, plan.config
+        self._counts = column_counts(plan.labels[plan.rows])
+        self._has_text = np.diff(plan.label_tokens.indptr) > 0
+        self._latest: tuple[int, np.ndarray] | None = None  # a step count, and the labels' vectors at it
+        self._pretrained = module_of(transformer_part(plan.pretrained), plan.shards.mesh)
+        if jax.default_backend() == "cpu":
+            self._say_how_long()
+
+    def frozen(self) -> dict[str, np.ndarray]:
+        """The weights as they are, and for each label the sum of its text's direction and of its rows'."""
+        vectors = embed(self._pretrained, self.plan.label_tokens) + self._centroids(self._counts > 0)
+        return self.plan.pretrained.weights | {"label_table": vectors}
+
+    def train(
+        self, examples: Examples, valid: Examples | None, report: Report, began: float, **control: Any
+    ) -> tuple[dict[str, np.ndarray], Progress]:
+        """The same, fine-tuned. `examples` have the weights and exclusions, and `control` is for `Task`."""
+        plan, config = self.plan, self.config
+        data = examples.take(plan.rows)._replace(
+            inputs=(plan.tokens[plan.rows], np.arange(len(plan.rows), dtype=np.int32))
+        )
+        own = {
+            "epochs": config.encoder_epochs,
+            "batch_size": plan.batch_size,
+            "learning_rate": 1,
+            "patience": 3,
+        }
+        kept = {key: getattr(config, key) for key in ("seed", "schedule", "checkpoint_seconds")}
+        settings = Config.from_settings(own | kept)
+        rate = optax.linear_schedule(0, config.encoder_learning_rate, math.ceil(_WARM_UP * plan.steps))
+        network = self._network(rate)
+        logger.info(
+            f"Fine-tuning {config.encoder} on {counted(len(plan.rows), 'row')}, batch {plan.batch_size}, "
+            f"{f'{plan.negatives:,} negatives' if plan.samples else 'all labels'} a step."
+        )
+        engine = Engine(
+            network, optax.adam(rate), data, settings, resident=config.data_on_device is not False
+        )
+        hooks: dict[str, Any] = {
+            "score": self._score,
+            "before_epoch": plan.mines and functools.partial(self._mine, data),
+        }
+        loop = Loop(
+            Task(settings, lambda _: network, data, valid=valid, **hooks, **control), engine, report, began
+        )
+        towers, self._latest = loop.run().encoder, None
+        part = towers.transformer.to_part()
+        weights = {name: to_host(array)[: part.shape(name)[0]] for name, array in part.arrays.items()}
+        return weights | {"label_table": self._label_vectors(towers)}, loop.progress
+
+    def finish(self, arrays: dict[str, np.ndarray], progress: Progress, embeds_rows: bool) -> Tuned:
+        """`arrays` are those of `frozen` or `train`."""
+        weights = {name: arrays[name] for name in self.plan.pretrained.weights}
+        transformer = transformer_part(self.plan.pretrained._replace(weights=weights))
+        parts = [
+            transformer,
+            text_head_part(arrays["label_table"], _SCALE, self._counts),
+            tokenizer_part(self.plan.pretrained),
+        ]
+        rows = embed(module_of(transformer, self.plan.shards.mesh), self.plan.tokens) if embeds_rows else None
+        return Tuned(parts, rows, progress)
+
+    def examples_of(self, data: Dataset, like: Examples) -> Examples:
+        """For validation: `like`, with the tokens of `data`."""
+        return like._replace(inputs=(tokenizer_of(self.plan.pretrained).encode(data.texts or ())[0],))
+
+    def _network(self, rate: Callable[[Any], Any]) -> Network:
+        plan, mesh, (labels, key) = (
+            self.plan,
+            self.plan.shards.mesh,
+            (len(self._counts), jax.random.key(self.config.seed)),
+        )
+        part = transformer_part(plan.pretrained)
+        transformer = Transformer(**part.config, optimizer=RowAdam(rate), rngs=key, mesh=mesh)
+        transformer.load_part(copy.deepcopy(part))  # which the steps will take away
+        free_rows = RowTable(labels, part.config["width"], _FREE_ADAM, rngs=key, init_scale=0, mesh=mesh)
+        free_rows.load(_FREE_LENGTH * self._centroids(~self._has_text))
+        mined = np.full(len(plan.rows), -1, np.int32) if plan.mines else None
+        towers = TextTowers(
+            transformer, free_rows, plan.label_tokens, self._counts > 0, mined, plan.sizes, _DROPOUT, key
+        )
+        drawn = plan.negatives - plan.batch_size * (plan.mines and plan.label_tokens.nnz > 0)
+        sampler = (
+            SharedSampler(labels, drawn, tables=0, weighted=not plan.label_tokens.nnz)
+            if plan.samples
+            else FullSampler(labels)
+        )
+        options: dict[str, Any] = {
+            "sampler": sampler,
+            "scale": _SCALE,
+            "label_weight_power": self.config.label_weight_power,
+        }
+        head = SampledHead(
+            labels, part.config["width"], None, rngs=key, label_vectors="encoder", mesh=mesh, **options
+        )
+        return Network(towers, head)
+
+    def _centroids(self, wanted: np.ndarray) -> np.ndarray:
+        """The mean direction of each `wanted` label's rows, and zeros for the others."""
+        labels = self.plan.labels[self.plan.rows].multiply(wanted[None]).tocsr()
+        used = np.flatnonzero(labels @ np.ones(labels.shape[1]))
+        vectors = embed(self._pretrained, self.plan.tokens[self.plan.rows[used]])
+        return unit(labels[used].T @ vectors).astype(np.float32)
+
+    def _for_scoring(self, towers: TextTowers) -> Transformer:
+        """With no optimizer, so that it shares its programs with the model's."""
+        return module_of(towers.transformer.to_part(), self.plan.shards.mesh)
+
+    def _label_vectors(self, towers: TextTowers) -> np.ndarray:
+        steps = int(towers.free_rows.steps)
+        if self._latest is None or self._latest[0] != steps:
+            free = to_host(towers.free_rows.weights.get_value())[: len(self._counts)]
+            self._latest = steps, embed(self._for_scoring(towers), self.plan.label_tokens) + free
+        return self._latest[1]
+
+    def _score(self, network: Network, data: Examples) -> dict[str, Any]:
+        head = text_head_part(self._label_vectors(network.encoder), _SCALE, self._counts)
+        vectors = embed(self._for_scoring(network.encoder), data.inputs[0])
+        return validation.score_with(
+            DeviceBackend.over(head, self.plan.shards.mesh), data._replace(inputs=vectors)
+        )
+
+    def _mine(self, data: Examples, network: Network) -> None:
+        """Gives each row one of its nearest wrong labels. Should that be a true one, the loss knows it."""
+        towers, rows = network.encoder, np.arange(data.labels.shape[0])
+        left_out = padded_ids(largest(data.labels, _LEFT_OUT, ordered=False), _LEFT_OUT)
+        left_out = left_out if data.exclude is None else np.hstack([left_out, data.exclude])
+        rng = np.random.default_rng([self.config.seed, int(towers.free_rows.steps)])
+        vectors, key = embed(self._for_scoring(towers), data.inputs[0]), jax.random.key(rng.integers(1 << 31))
+        found = np.asarray(
+            mine_negatives(
+                vectors, self._label_vectors(towers), left_out, _MINED, method=self.config.mining, key=key
+            )
+        )
+        chosen = found[rows, rng.integers(np.maximum((found >= 0).sum(axis=1), 1))]
+        if jax.process_count() > 1:  # a card fills a full bucket in no fixed order
+            chosen = multihost_utils.broadcast_one_to_all(chosen)
+        towers.mined.set_value(self.plan.shards.put(np.asarray(chosen)))
+
+    def _say_how_long(self) -> None:
+        plan = self.plan
+        sample = (plan.tokens if plan.tokens.nnz else plan.label_tokens)[:_TIMED_ROWS]
+        embed(self._pretrained, sample)  # compiles
+        began = time.perf_counter()
+        embed(self._pretrained, sample)
+        tokens = plan.tokens.nnz + plan.label_tokens.nnz
+        if self.config.finetune:  # a step costs about three passes forward
+            each_epoch = plan.label_tokens.nnz + plan.tokens.nnz * plan.mines
+            tokens += 3 * plan.steps * plan.step_tokens + (self.config.encoder_epochs or 0) * each_epoch
+        minutes = math.ceil(tokens * (time.perf_counter() - began) / max(sample.nnz, 1) / 60)
+        advice = " A card is far faster, and so is finetune=false." * (self.config.finetune and minutes > 5)
+        logger.info(f"On this CPU, the encoder will take about {counted(minutes, 'minute')}.{advice}")

@@ -1,0 +1,178 @@
+"""A tiny random encoder, from the command to an exported folder. The text is synthetic."""
+
+import contextlib
+import io
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jslide
+from jslide.cli import evaluate, export, predict, train
+from jslide.inference.device.embedding import embed
+from jslide.io.pretrained import read_pretrained
+from jslide.nn.network import module_of
+from jslide.saved.folder import read_model
+from jslide.saved.transformer import tokenizer_of, transformer_part
+from jslide.training import pauses
+
+LABELS = 150
+RUN = (
+    "--train train.jsonl --test test.jsonl --label-text labels.csv --set encoder=tiny hidden=16 epochs=3 "
+    "batch_size=16 learning_rate=0.03 encoder_learning_rate=0.003 mining=tables"
+)
+
+
+def run(command, line):
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(out := io.StringIO()):
+        for module in ("train", "model_options"):
+            patch.setattr(f"jslide.cli.{module}.prepare_jax", lambda cache: None)
+        patch.setattr("jslide.training.picture.draw", lambda *_: None)
+        command.main(line.split())
+    return json.loads(out.getvalue()) if command in (train, evaluate) else out.getvalue().splitlines()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, make_encoder, words):
+    """A label's text is a word that its rows have among three others, which only training can tell apart."""
+    folder, rng = tmp_path_factory.mktemp("encoder"), np.random.default_rng(0)
+    for name, count in (("train", 800), ("test", 200)):
+        labels = rng.integers(LABELS, size=count)
+        texts = (" ".join(rng.permutation([words[n], *rng.choice(words[LABELS:], 3)])) for n in labels)
+        rows = (
+            json.dumps({"text": text, "labels": [f"t{n}"]}) for text, n in zip(texts, labels, strict=True)
+        )
+        (folder / f"{name}.jsonl").write_text("\n".join(rows))
+    (folder / "labels.csv").write_text("label,text\n" + "".join(f"t{n},{words[n]}\n" for n in range(LABELS)))
+    make_encoder(folder / "tiny", layers=1)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def inside(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+
+@pytest.fixture(scope="module")
+def tuned(folder):
+    with contextlib.chdir(folder):
+        return run(train, f"{RUN} --out tuned")
+
+
+@pytest.fixture(scope="module")
+def zero_shot(folder):
+    with contextlib.chdir(folder):
+        return run(train, "--label-text labels.csv --test test.jsonl --out zero --set encoder=tiny")
+
+
+def vectors_of(name, texts):
+    pretrained = read_pretrained(name)
+    return embed(module_of(transformer_part(pretrained), None), tokenizer_of(pretrained).encode(texts)[0])
+
+
+def test_fine_tuning_improves_the_encoder_and_the_ranker_joins_it(tuned, zero_shot):
+    alone = run(evaluate, "tuned test.jsonl --set ranker=false")
+    assert zero_shot["p@1"] + 20 < alone["p@1"] <= tuned["p@1"] and tuned["p@1"] > 95
+    assert {"encoder", "encoder_neighbours"} < set(read_model("tuned").needed("ranker").config["signals"])
+    assert run(evaluate, "tuned test.jsonl --set neighbours=0")["p@1"] > 95
+    lines = map(json.loads, Path("tuned/metrics.jsonl").read_text().splitlines())
+    assert [line["epoch"] for line in lines if line.get("stage") == "encoder"] == [1, 2, 3]
+
+
+def test_the_saved_model_is_whole(tuned, tmp_path, monkeypatch, words):
+    shutil.copytree("tuned", tmp_path / "copy")
+    shutil.copy("test.jsonl", tmp_path)
+    monkeypatch.chdir(tmp_path)  # where there is no encoder of that name
+    assert run(evaluate, "copy test.jsonl")["p@1"] == tuned["p@1"]
+    model = pickle.loads(pickle.dumps(jslide.load("copy")))
+    ids = model.predict([words[7], " ", "unheard"], 1)[0][:, 0]
+    assert model.label_names[ids[0]] == "t7" and ids[1] == -1 and ids[2] >= 0
+    assert run(predict, "copy test.jsonl --precision 0.9")[0].startswith("t")
+    with pytest.raises(jslide.DataError, match="takes texts"):
+        model.predict(np.ones((1, model.schema.features)))
+
+
+def test_a_zero_shot_model_ranks_by_the_encoder_s_cosine(zero_shot, words):
+    model, texts = jslide.load("zero"), ["bam dot", "gip kit lap"]
+    cosines = vectors_of("tiny", texts) @ vectors_of("tiny", words[:LABELS]).T
+    np.testing.assert_array_equal(model.predict(texts)[0], np.argsort(-cosines)[:, :5])
+    assert not model.is_calibrated
+    with pytest.raises(jslide.ConfigError, match="not calibrated"):
+        run(predict, "zero test.jsonl --precision 0.9")
+
+
+def test_the_exported_encoder_is_the_tuned_one(tuned, words):
+    run(export, "tuned exported --encoder")
+    hidden = jslide.load("tuned", ranker=False).encode(words[:4])
+    np.testing.assert_allclose(
+        vectors_of("exported", words[:4]), hidden / np.linalg.norm(hidden[0]), atol=1e-5
+    )
+    assert np.abs(vectors_of("exported", words[:4]) - vectors_of("tiny", words[:4])).max() > 0.01
+
+
+def test_a_run_that_is_stopped_in_each_stage_resumes_to_the_same_model(tuned, monkeypatch):
+    stages = []
+    for steps in (50, 90, None):
+        left = iter(range(steps or 1 << 30, -1, -1))
+        monkeypatch.setattr(pauses.Pauses, "is_due", lambda self, left=left: not next(left))
+        monkeypatch.setattr(pauses.Pauses, "decide", lambda self: (True, True))
+        with pytest.raises(KeyboardInterrupt) if steps else contextlib.nullcontext():
+            run(train, f"{RUN} --out stopped --resume")
+        stages += [(path / "encoder.npz").exists() for path in Path("stopped").glob("checkpoints/*")]
+    assert stages == [False, True]
+    for part, again in zip(read_model("tuned").parts, read_model("stopped").parts, strict=True):
+        assert all(np.array_equal(array, again.arrays[name]) for name, array in part.arrays.items()), (
+            part.kind
+        )
+
+
+def test_two_devices_split_the_batch_and_learn_as_much(tuned):
+    result = run(train, f"{RUN} devices=2 ranker=false --out split")
+    assert result["p@1"] > run(evaluate, "tuned test.jsonl --set ranker=false")["p@1"] - 10
+    assert run(evaluate, "split test.jsonl --devices 2")["p@1"] == result["p@1"]
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+def test_the_estimator_learns_from_few_rows_with_no_label_text(folder, words, caplog, finetune):
+    caplog.set_level("INFO", "jslide")
+    X, y = [f"{words[n % 4]} {words[n + 4]}" for n in range(16)], ["w", "x", "y", "z"] * 4
+    classifier = jslide.SlideClassifier(encoder=folder / "tiny", settings={"finetune": finetune}).fit(X, y)
+    assert classifier.predict(words[:4]).tolist() == y[:4]
+    assert (
+        read_pretrained("tiny").weights["up_kernel"] != classifier.model_.weights["up_kernel"]
+    ).any() == finetune
+    assert (
+        "On this CPU, the encoder will take about" in caplog.text and "cuts 0.0% of the rows" in caplog.text
+    )
+
+
+def test_the_batch_is_halved_until_it_fits(monkeypatch):
+    from jslide.config import Config
+    from jslide.data.sources import read_training
+    from jslide.training.encoder_plan import EncoderPlan
+
+    config = Config(encoder="tiny", batch_size=256)
+    data = read_training("train.jsonl", config)[0]
+    needed = EncoderPlan.of(config, data, np.arange(800))._needed_bytes()
+    monkeypatch.setattr("jslide.training.memory.free_bytes", lambda *_: needed - 1)
+    assert EncoderPlan.of(config, data, np.arange(800)).batch_size == 128
+    with pytest.raises(jslide.ConfigError, match="Lower encoder_batch_size"):
+        EncoderPlan.of(Config(encoder="tiny", encoder_batch_size=256), data, np.arange(800))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--set encoder=tiny", "needs --label-text"),
+        ("--train ids.txt --set encoder=tiny", "rows are numbered features"),
+        ("--train train.jsonl --init-from tuned", "export --encoder"),
+        ("--train train.jsonl --set encoder=./missing/folder", "is no folder"),
+    ],
+)
+def test_what_an_encoder_cannot_do_is_refused(tuned, line, message):
+    Path("ids.txt").write_text("0 0:1\n1 1:1\n")
+    with pytest.raises(jslide.ConfigError, match=message):
+        run(train, f"--out refused {line}")
