@@ -17,9 +17,9 @@ demo: $(VENV)/installed-$(EXTRA)
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-# The tests that download a model from Hugging Face.
+# The tests that download a model from Hugging Face, or packages.
 test-network: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m network tests/encoders
+	$(BIN)/python -m pytest -m network tests/encoders tests/serving
 
 # The tests, with the lowest versions that pyproject.toml allows, and then the newest, which need Python 3.12.
 NEWEST_PYTHON ?= python3.12

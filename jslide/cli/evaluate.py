@@ -43,6 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     ks = sorted({*_USUAL_KS, *arguments.top_k})
     model = start_model(request)
     options = {"exclude": exclude, "propensity_a": a, "propensity_b": b, "search": arguments.search}
+    options["only"] = request.only
     metrics, tallies = measure(model, dataset, ks, threshold=chosen_threshold(arguments, model), **options)
     if out:
         write_whole(out, _per_label(tallies, [*schema.label_ids, *dataset.unknown_labels]))

@@ -1,4 +1,4 @@
-"""The export command: the label vectors, for an outside index; or the tuned encoder."""
+"""The export command: the label vectors, for an outside index; the tuned encoder; or a compact model."""
 
 from __future__ import annotations
 
@@ -9,17 +9,23 @@ import logging
 import os
 from pathlib import Path
 
-from jslide.cli.output import write_whole
+from jslide.cli.jax_setup import prepare_jax
+from jslide.cli.output import check_model_folder, write_whole
+from jslide.data.sources import read_labelled
 from jslide.errors import InputError
-from jslide.inference.model import from_saved
+from jslide.inference.compaction import compacted
+from jslide.inference.metrics import evaluate
+from jslide.inference.model import from_saved, load, needs_jax
 from jslide.io.pretrained import write_sentence_transformer
 from jslide.saved.array_files import header
-from jslide.saved.folder import read_model
+from jslide.saved.folder import model_bytes, read_model, write_model
+from jslide.saved.packed import expanded
 from jslide.saved.transformer import pretrained_of
 
 logger = logging.getLogger("jslide")
 
 _CHUNK_VALUES = 1 << 22
+_REPORTED = ("p@1", "p@5", "ndcg@5", "ece@5")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -30,13 +36,49 @@ def main(argv: list[str] | None = None) -> None:
         "Label names, if the model has them, go to OUT.names.json in the same order.",
     )
     parser.add_argument("model", metavar="MODEL_DIR", help="the --out folder of a training run")
-    parser.add_argument("out", metavar="OUT", type=Path, help="a .npy file; or with --encoder a new folder")
     parser.add_argument(
+        "out", metavar="OUT", type=Path, help="a .npy file; or with --encoder or --compact a folder"
+    )
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead(
         "--encoder", action="store_true", help="write the tuned encoder instead, for sentence-transformers"
+    )
+    instead(
+        "--compact", action="store_true", help="write a smaller model instead, and print its size as JSON"
+    )
+    parser.add_argument(
+        "--test", metavar="FILE", help="with --compact: labelled rows, to score both models on"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
     arguments = parser.parse_args(argv)
-    (_export_encoder if arguments.encoder else _export_vectors)(arguments)
+    if arguments.test and not arguments.compact:
+        parser.error("--test goes with --compact. To score a model, use python -m jslide.evaluate.")
+    export = (
+        _export_compact if arguments.compact else _export_encoder if arguments.encoder else _export_vectors
+    )
+    export(arguments)
+
+
+def _export_compact(arguments: argparse.Namespace) -> None:
+    saved, out = read_model(arguments.model), arguments.out
+    if out.exists() and out.samefile(arguments.model):
+        raise InputError(
+            f"{out} is the model itself, which cannot be restored from its compact form. Name another."
+        )
+    check_model_folder(out, arguments.overwrite)
+    data = read_labelled(arguments.test, saved.schema) if arguments.test else None
+    write_model(out, compacted(saved), arguments.overwrite)
+    logger.info(f"Saved the compact model in {out}.")
+    folders = {"before": arguments.model, "after": out}
+    report = {name: {"megabytes": round(model_bytes(folder) / 1e6, 3)} for name, folder in folders.items()}
+    if data:
+        if needs_jax(saved):
+            prepare_jax()
+        for name, folder in folders.items():
+            scores = evaluate(load(folder), data)
+            report[name] |= {key: scores[key] for key in _REPORTED}
+        report["change"] = {key: round(report["after"][key] - report["before"][key], 4) for key in _REPORTED}
+    print(json.dumps(report))
 
 
 def _export_encoder(arguments: argparse.Namespace) -> None:
@@ -44,7 +86,9 @@ def _export_encoder(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.model} has no pretrained encoder. Train one with --set encoder=NAME.")
     if arguments.overwrite:
         raise InputError("--encoder replaces no folder. Leave --overwrite out, and name a new one.")
-    write_sentence_transformer(arguments.out, pretrained_of(saved))
+    write_sentence_transformer(
+        arguments.out, pretrained_of(saved._replace(parts=list(map(expanded, saved.parts))))
+    )
     logger.info(f"Wrote the encoder to {arguments.out}")
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import glob
 import logging
 import os
 import sys
 import warnings
 from pathlib import Path
 
+from jslide.inference.hardware import has_nvidia_card
 from jslide.io.cache import cache_folder, make_room
 
 logger = logging.getLogger("jslide")
@@ -34,15 +34,11 @@ def warn_if_gpu_unused() -> None:
 
     asked = os.environ.get("JAX_PLATFORMS") or os.environ.get("JAX_PLATFORM_NAME") or ""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if _has_nvidia_card() and not (asked.startswith("cpu") or hidden) and jax.default_backend() == "cpu":
+    if has_nvidia_card() and not (asked.startswith("cpu") or hidden) and jax.default_backend() == "cpu":
         logger.warning(
             "This machine has an NVIDIA card, but JAX is running on the CPU. Install JAX with CUDA "
             '(pip install "jax[cuda12]"), or set JAX_PLATFORMS=cpu if this is meant.'
         )
-
-
-def _has_nvidia_card() -> bool:
-    return bool(glob.glob("/dev/nvidia[0-9]*")) or os.path.exists("/usr/lib/wsl/lib/libcuda.so.1")
 
 
 def _cache_compilations(folder: Path) -> None:

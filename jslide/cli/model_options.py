@@ -5,21 +5,26 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import logging
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax, warn_if_gpu_unused
 from jslide.config.files import parse_assignments
 from jslide.config.keys import Config, check_key
+from jslide.data.label_lists import read_label_list
+from jslide.data.schema import Schema
 from jslide.data.sources import check_readable
-from jslide.errors import ConfigError
-from jslide.inference.model import Model, from_saved
-from jslide.inference.requests import SEARCHES
+from jslide.errors import ConfigError, DataError
+from jslide.inference.model import Model, from_saved, needs_jax
+from jslide.inference.requests import SEARCHES, as_label_set
 from jslide.io.options import ReadOptions
-from jslide.io.streams import check_file
+from jslide.io.streams import check_file, display_name
 from jslide.saved.folder import read_model
 from jslide.saved.parts import Saved
 
@@ -33,6 +38,8 @@ class Request(NamedTuple):
     saved: Saved
     options: ReadOptions
     settings: dict[str, Any]  # the rest of --set
+    search: str
+    only: np.ndarray | None  # label ids
 
 
 def count(text: str) -> int:
@@ -54,6 +61,7 @@ def make_parser(name: str, description: str, file_help: str, set_help: str) -> a
     add("model", metavar="MODEL_DIR", help="the --out folder of a training run")
     add("file", metavar="FILE", help=f"{file_help}; - for standard input")
     add("--filter", metavar="FILE", help="'row label' pairs, counted from 0, that must not be predicted")
+    add("--only", metavar="FILE", help="the labels that may be predicted, one a line")
     add(
         "--search",
         choices=SEARCHES,
@@ -82,18 +90,33 @@ def open_request(arguments: argparse.Namespace, own_keys: Sequence[str] = ()) ->
         if arguments.filter == arguments.file == "-":
             raise ConfigError("FILE and --filter cannot both be standard input. Put one in a file.")
         check_file(arguments.filter)
+    if arguments.only == "-" and "-" in (arguments.file, arguments.filter):
+        raise ConfigError("--only and another file cannot both be standard input. Put one in a file.")
     saved = read_model(arguments.model)
+    only = None if arguments.only is None else _read_only(arguments.only, saved.schema)
     reading = {key: settings.pop(key) for key in _READ_KEYS if key in settings}
-    return Request(saved, saved.schema.reading(reading), settings)
+    return Request(saved, saved.schema.reading(reading), settings, arguments.search, only)
+
+
+def _read_only(path: str, schema: Schema) -> np.ndarray:
+    """A catalogue may well have labels that the model lacks."""
+    names, faults = read_label_list(path, schema)
+    if not names:
+        raise faults[0] if faults else DataError("it has no labels. Write one a line.", display_name(path))
+    if faults:
+        logger.warning(f"{faults[0]} Such lines cannot be predicted, and there are {len(faults):,}.")
+    return as_label_set(names, schema, "--only")
 
 
 def start_model(request: Request) -> Model:
-    prepare_jax(request.options.cache)
     if "backend" in request.settings:
         os.environ["JSLIDE_BACKEND"] = request.settings["backend"]
-    warn_if_gpu_unused()
+    devices = int(request.settings.get("devices") or 1)
+    if needs_jax(request.saved, devices, request.search) and importlib.util.find_spec("jax"):
+        prepare_jax(request.options.cache)
+        warn_if_gpu_unused()
     options = {key: value for key, value in request.settings.items() if key in ("neighbours", "ranker")}
-    return from_saved(request.saved, int(request.settings.get("devices") or 1), **options)
+    return from_saved(request.saved, devices, **options)
 
 
 def chosen_threshold(arguments: argparse.Namespace, model: Model) -> float | None:

@@ -12,6 +12,7 @@ from scipy.sparse import csr_matrix
 from jslide.cli.model_options import chosen_threshold, count, make_parser, open_request, start_model
 from jslide.data.sources import read_exclusions, stream_rows
 from jslide.errors import DataError, counted
+from jslide.inference.explanations import Explanation
 from jslide.io.matrices import make_csr
 from jslide.io.streams import is_regular
 from jslide.io.writers import FORMATS, PredictionWriter
@@ -32,33 +33,40 @@ def main(argv: list[str] | None = None) -> None:
         "--top-k", type=count, metavar="K", help="labels a row (default 5, or all that are selected)"
     )
     parser.add_argument("--probabilities", action="store_true", help="print them in place of the scores")
-    parser.add_argument("--format", choices=FORMATS, default="pairs", help="of the output (default pairs)")
+    parser.add_argument("--format", choices=FORMATS, help="of the output (default pairs)")
+    parser.add_argument(
+        "--explain", action="store_true", help="add the words and rows behind each label, in jsonl"
+    )
     arguments = parser.parse_args(argv)
+    format = arguments.format or ("jsonl" if arguments.explain else "pairs")
+    if arguments.explain and format != "jsonl":
+        parser.error("--explain needs --format jsonl, which is then the default.")
     request = open_request(arguments)
     schema = request.saved.schema
     exclusions = None if arguments.filter is None else read_exclusions(arguments.filter, schema)
     blocks = stream_rows(arguments.file, schema, request.options)
-    # A pipe may be slow to give its first row, and that wait is better spent starting JAX.
+    # A pipe may be slow to give its first row, and that wait is better spent starting the model.
     first = list(itertools.islice(blocks, 1 if is_regular(arguments.file) else 0))
     model, k = start_model(request), arguments.top_k
     threshold = chosen_threshold(arguments, model)
-    writer = PredictionWriter(
-        sys.stdout, arguments.format, schema.label_names, is_open_ended=bool(threshold and not k)
-    )
+    writer = PredictionWriter(sys.stdout, format, schema.label_names, is_open_ended=bool(threshold and not k))
 
     done, step = 0, max(_MOST_PREDICTIONS // min(k or _USUAL_K, schema.labels), 1)
     for block in itertools.chain(first, blocks):
         for start in range(0, len(block), step):
             rows = block.take(np.arange(start, min(start + step, len(block))))
             exclude = None if exclusions is None else _rows_from(exclusions, done, len(rows))
-            options: dict[str, Any] = {"exclude": exclude, "search": arguments.search}
+            options: dict[str, Any] = {"exclude": exclude, "search": arguments.search, "only": request.only}
             if threshold:
                 ids, scores = model.select(rows, threshold, k=k, **options)
             else:
                 ids, scores = model.predict(
                     rows, k or _USUAL_K, probabilities=arguments.probabilities, **options
                 )
-            writer.write(ids, scores, rows.row_ids, k and min(k, schema.labels))
+            reasons = (
+                [list(map(_as_json, row)) for row in model.explain(rows, ids)] if arguments.explain else None
+            )
+            writer.write(ids, scores, rows.row_ids, k and min(k, schema.labels), reasons)
             done += len(rows)
     if exclusions is not None and exclusions.shape[0] > done:
         raise DataError(
@@ -66,6 +74,10 @@ def main(argv: list[str] | None = None) -> None:
             "counted from 0. Is this the filter for another file?",
             arguments.filter,
         )
+
+
+def _as_json(explanation: Explanation) -> dict[str, Any]:
+    return explanation._asdict() | {"rows": [row._asdict() for row in explanation.rows]}
 
 
 def _rows_from(matrix: csr_matrix, start: int, rows: int) -> csr_matrix:

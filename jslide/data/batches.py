@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from jslide.io.matrices import make_csr
 from jslide.io.parallel import ordered_map
 
 _DEVIATIONS = 2.5  # a batch total is above its mean by this much in about one batch of 160
@@ -42,23 +44,25 @@ def network_inputs(matrix: csr_matrix, power: float, normalize: bool) -> csr_mat
     """
     if power == 1 and not normalize:
         return matrix
-    offsets, values = matrix.indptr, np.empty(matrix.nnz, np.float32)
+    offsets, size = matrix.indptr, matrix.nnz
 
-    def scale(rows: tuple[int, int]) -> None:
-        bounds = offsets[rows[0] : rows[1] + 1]
+    def scaled(bounds: np.ndarray) -> np.ndarray:
         part = matrix.data[bounds[0] : bounds[-1]]
         if power != 1:
             part = np.copysign(np.abs(part) ** float(power), part)
         if normalize:
-            counts = np.diff(bounds)
-            counts, starts = counts[counts > 0], bounds[:-1][counts > 0] - bounds[0]
+            counts = bounds[1:] - bounds[:-1]
+            starts = bounds[:-1][filled := counts > 0] - bounds[0]
             lengths = np.sqrt(np.add.reduceat(np.square(part, dtype=np.float64), starts))
-            part = part / np.repeat(np.where(lengths > 0, lengths, 1), counts)
-        values[bounds[0] : bounds[-1]] = part
+            part = part / (lengths + (lengths == 0)).repeat(counts[filled])
+        return part
 
-    cuts = np.searchsorted(offsets, np.arange(0, matrix.nnz, _BLOCK_ENTRIES), side="right") - 1
-    cuts = np.unique(np.append(cuts, matrix.shape[0])).tolist()
-    blocks = list(zip(cuts[:-1], cuts[1:], strict=True))  # noqa: RUF007
-    for _ in ordered_map(scale, blocks) if len(blocks) > 1 else map(scale, blocks):
-        pass
-    return csr_matrix((values, matrix.indices[: matrix.nnz], offsets), matrix.shape, copy=False)
+    def write(rows: tuple[int, int]) -> None:
+        values[offsets[rows[0]] : offsets[rows[1]]] = scaled(offsets[rows[0] : rows[1] + 1])
+
+    if size <= _BLOCK_ENTRIES:
+        return make_csr(scaled(offsets), matrix.indices[:size], offsets, matrix.shape[1])
+    values = np.empty(size, np.float32)
+    cuts = np.searchsorted(offsets, np.arange(0, size, _BLOCK_ENTRIES), side="right") - 1
+    list(ordered_map(write, itertools.pairwise(np.unique(np.append(cuts, matrix.shape[0])).tolist())))
+    return make_csr(values, matrix.indices[:size], offsets, matrix.shape[1])

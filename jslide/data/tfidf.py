@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import logging
@@ -24,6 +23,7 @@ logger = logging.getLogger("jslide")
 
 FIELD_WEIGHT = 0.5  # the length of all fields together, where the text's is 1
 SUBWORD_WEIGHT = 0.5  # the length of the subwords, where the words' is 1
+_FEW_CHARACTERS = 4096  # up to which Arrow's calls outweigh its work
 
 Fields = Mapping[str, pa.Array]  # the values of each category, numeric and vector column, as in `Records`
 
@@ -48,8 +48,8 @@ class Featurizer:
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise DataError("texts must be a list of strings. For one text, pass [text].")
         texts = list(texts)
-        if len(texts) == 1 and texts[0].isascii() and not fields:
-            return self._one_text(texts[0])
+        if not fields and sum(map(len, texts)) <= _FEW_CHARACTERS and all(map(str.isascii, texts)):
+            return self._few_texts(texts)
 
         def place(part: Named) -> csr_matrix:
             # A dict is built once, where Arrow would hash the whole vocabulary again for every call.
@@ -73,14 +73,16 @@ class Featurizer:
         width = len(self.vocabulary)
         return self._weigh(*(renumber(m, positions_in(terms, self.vocabulary), width) for m, terms in parts))
 
-    def _one_text(self, text: str) -> csr_matrix:
-        counts = Counter(map(self._ids.get, ascii_terms(text, self.ngrams, self.word_rule, self.subwords)))
-        ids = sorted(i for i in counts if i is not None)
-        row = copy.copy(self._empty_row)  # SciPy's constructor would take longer than all the rest
-        row.data = np.array([counts[i] for i in ids], np.float32)
-        row.indices, row.indptr = np.array(ids, np.int32), np.array([0, len(ids)], np.int32)
-        self._to_tfidf(row)
-        return row
+    def _few_texts(self, texts: list[str]) -> csr_matrix:
+        ids, counts, offsets = list[int](), list[int](), [0]
+        for text in texts:
+            found = Counter(map(self._ids.get, ascii_terms(text, self.ngrams, self.word_rule, self.subwords)))
+            ids += (own := sorted(i for i in found if i is not None))
+            counts += map(found.__getitem__, own)
+            offsets.append(len(ids))
+        arrays = np.array(counts, np.float32), np.array(ids, np.int32), np.array(offsets, np.int32)
+        self._to_tfidf(rows := make_csr(*arrays, len(self.vocabulary)))
+        return rows
 
     def _encoded(self, fields: Fields) -> list[Named]:
         return [
@@ -107,10 +109,6 @@ class Featurizer:
             lengths = np.sqrt(np.bincount(groups, np.square(counts.data)))
             counts.data *= np.where(is_subword, SUBWORD_WEIGHT, 1) / lengths[groups]
         _to_unit_length(counts)
-
-    @functools.cached_property
-    def _empty_row(self) -> csr_matrix:
-        return csr_matrix((1, len(self.vocabulary)), dtype=np.float32)
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

@@ -8,7 +8,17 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.inference.row_index import RowIndex, largest, lists_of
-from jslide.io.matrices import RowStack, keep_values, make_csr, offsets_of, rows_between
+from jslide.inference.tally import Tally
+from jslide.io.matrices import (
+    RowStack,
+    keep_values,
+    make_csr,
+    offsets_of,
+    row_numbers,
+    row_sizes,
+    rows_at,
+    rows_between,
+)
 from jslide.io.parallel import ordered_map
 
 _LEAST_CUE = 0.05
@@ -41,11 +51,8 @@ def build_cues(index: RowIndex, labels: csr_matrix, longest: int) -> csr_matrix:
     return stack.finish(labels.shape[1])
 
 
-def strongest_cues(cues: csr_matrix, queries: csr_matrix) -> csr_matrix:
-    """[queries, labels], from 0 to 1: a soft maximum over each query's features."""
-    own = cues[lists_of(queries)]
-    own.data **= _NORM
-    present = (queries.data != 0).astype(np.float32)
-    found = make_csr(present, np.arange(queries.nnz), queries.indptr, queries.nnz) @ own
-    found.data = np.minimum(found.data ** (1 / _NORM), 1)
-    return found
+def strongest_cues(cues: csr_matrix, queries: csr_matrix) -> Tally:
+    """From 0 to 1: a soft maximum over each query's features."""
+    own = rows_at(cues, lists_of(queries)[present := queries.data != 0])
+    found = Tally.of(row_numbers(queries)[present].repeat(row_sizes(own)), own.indices, own.data**_NORM)
+    return found._replace(sums=np.minimum(found.sums ** (1 / _NORM), 1))

@@ -38,10 +38,11 @@ def measure(
     propensity_b: float | None = None,
     search: str = "exact",
     threshold: float | None = None,
+    only: Any = None,
 ) -> tuple[dict[str, Any], LabelTallies]:
     """A and B default to those of the training run, and the threshold to the model's own.
 
-    `exclude` keeps labels from being predicted, as in `Model.predict`. It does not change the true labels.
+    `exclude` and `only` keep labels from being predicted, as in `Model.predict`. The true labels stay.
     """
     a = model.settings.get("propensity_a", PROPENSITY_A) if propensity_a is None else propensity_a
     b = model.settings.get("propensity_b", PROPENSITY_B) if propensity_b is None else propensity_b
@@ -57,7 +58,9 @@ def measure(
 
     def add(some: np.ndarray, k: int) -> None:
         part, banned = take_rows(dataset, some), None if exclude is None else exclude[some]
-        ids, chances = model.predict(part.unlabelled, k, exclude=banned, search=search, probabilities=True)
+        ids, chances = model.predict(
+            part.unlabelled, k, exclude=banned, search=search, probabilities=True, only=only
+        )
         is_whole = (chances[:, -1] < threshold) | (k >= model.schema.labels)
         scorer.add(ids[is_whole], part.labels[is_whole])
         tallies.add(part.labels[is_whole], ids[is_whole], chances[is_whole])

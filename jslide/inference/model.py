@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
+import itertools
 import logging
 import numbers
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,15 +22,23 @@ from jslide.data.memory import holds_text, to_features
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError, ModelError
 from jslide.inference.decisions import USUAL_THRESHOLD, Curve, as_thresholds, passing
+from jslide.inference.explanations import Explainer, Explanation
+from jslide.inference.hardware import check_not_forked, has_accelerator
+from jslide.inference.host import buckets
+from jslide.inference.host.backend import HostBackend
 from jslide.inference.neighbours import with_neighbours
+from jslide.inference.only import Only
 from jslide.inference.ranker import KINDS, Ranker
 from jslide.inference.ranking import VoteRanking, padded_size
-from jslide.inference.requests import Rows, as_exclusions, as_label_ids, check_k, check_search
+from jslide.inference.relabelling import Change, relabelled
+from jslide.inference.requests import Rows, as_exclusions, as_label_ids, as_label_set, check_k, check_search
+from jslide.inference.warming import sample_rows
 from jslide.io.arrays import as_features
-from jslide.io.matrices import keep_values, make_csr, rows_between, unit, with_width
+from jslide.io.matrices import keep_values, make_csr, row_sizes, rows_at, rows_between, unit, with_width
 from jslide.saved import folder as model_folder
 from jslide.saved import format_1
-from jslide.saved.parts import Saved
+from jslide.saved.packed import expanded
+from jslide.saved.parts import Part, Saved
 from jslide.saved.transformer import encoder_alone, pretrained_of, tokenizer_of
 
 logger = logging.getLogger("jslide")
@@ -39,6 +49,9 @@ _FIRST_FETCH = 15  # labels a row. Rows that have more above a threshold are ask
 
 class Model:
     """A trained model, from `jslide.load` or `SlideClassifier.model_`. Threads may share one.
+
+    On a CPU, a sparse model predicts with NumPy alone, and a process that holds one may fork. With a
+    pretrained encoder, an accelerator or several devices, it predicts in JAX.
 
     The constructor takes one as release 0.1 laid it out, which is how that release's pickles open. Weights
     are not copied, so they must not be changed or donated while the model is in use. If they span processes,
@@ -78,17 +91,14 @@ class Model:
         if (self.schema.features, self.schema.labels) != sizes or self.label_counts.shape != sizes[1:]:
             raise ValueError(f"{self.schema} and {self.label_counts.shape} counts do not fit the weights")
         self._lock, self._devices, self._warned_of_width = threading.RLock(), 1, False
-        self._started: Any = None
+        self._needs_jax: dict[str, bool] = {}  # for each search
+        self._started_host: HostBackend | None = None
+        self._started_device: Any = None
+        self._explainer: Explainer | None = None
 
     def __getstate__(self) -> Saved:
         """For `pickle` and `copy`, as scikit-learn's tools use them. The copy is on the host."""
-        parts = [
-            dataclasses.replace(
-                part, arrays={n: self._to_host(a)[: part.rows.get(n)] for n, a in part.arrays.items()}
-            )
-            for part in self._saved.parts
-        ]
-        return self._saved._replace(parts=parts)
+        return self._saved._replace(parts=list(map(self._on_host, self._saved.parts)))
 
     def __repr__(self) -> str:
         if self._tokenizer:
@@ -110,12 +120,13 @@ class Model:
     @property
     def weights(self) -> dict[str, Any]:
         """The network's arrays by name. Tables that are split over devices end in padding."""
-        return self._saved.parts[0].arrays | self._head.arrays
+        return expanded(self._saved.parts[0]).arrays | expanded(self._head).arrays
 
     @property
     def extras(self) -> dict[str, Any]:
         """The other arrays, such as the training rows that vote."""
-        return part.arrays if (part := self._saved.part("vote") or self._saved.part("extras")) else {}
+        part = self._saved.part("vote") or self._saved.part("extras")
+        return expanded(part).arrays if part else {}
 
     @property
     def is_calibrated(self) -> bool:
@@ -136,6 +147,7 @@ class Model:
         search: str = "exact",
         probabilities: bool = False,
         row_ids: Sequence[str] | None = None,
+        only: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's best labels, best first.
 
@@ -149,10 +161,11 @@ class Model:
             exclude: Labels that a row must not get: a sparse [rows, labels] matrix, or a list of ids or
                 names for each row.
             search: "exact" scores every label. "tables" scores those that the neighbours, the labels' text
-                or hash tables find; the tables are built at first use.
+                or hash tables find; the tables are built at first use, unless they were saved.
             probabilities: Give those in place of the scores.
             row_ids: For a model whose rows are labels too: each row's id, so that it never gets itself. By
                 default they come from a table's id column.
+            only: The names or ids of the labels that any row may get. Their scores stay as they are.
 
         Returns:
             int32 ids and float32 scores, both [rows, min(k, labels)]. Where too few labels are left, a row
@@ -161,7 +174,7 @@ class Model:
         """
         k, (given, own) = check_k(k), self._read(X, row_ids)
         check_search(search)
-        return self._best(given, own, self._banned(exclude, own), k, search, probabilities)
+        return self._best(given, own, self._banned(exclude, own), self._only(only), k, search, probabilities)
 
     def select(
         self,
@@ -173,6 +186,7 @@ class Model:
         exclude: Any = None,
         search: str = "exact",
         row_ids: Sequence[str] | None = None,
+        only: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The labels whose probability reaches a threshold, best first.
 
@@ -185,6 +199,7 @@ class Model:
             exclude: As for `predict`.
             search: Likewise.
             row_ids: Likewise.
+            only: Likewise.
 
         Returns:
             Ids and probabilities, both [rows, as many as any row has]. Rows end in ids of -1, at 0.
@@ -199,9 +214,10 @@ class Model:
         given, own = self._read(X, row_ids)
         check_search(search)
         banned, rows, fetch, found = self._banned(exclude, own), np.arange(len(own)), _FIRST_FETCH, []
+        limit = self._only(only)
         while len(rows):
             asked = given.take(rows), own[rows], None if banned is None else banned[rows]
-            ids, chances = self._best(*asked, fetch, search, probabilities=True)
+            ids, chances = self._best(*asked, limit, fetch, search, probabilities=True)
             found.append((rows, *(kept := passing(ids, chances, thresholds))))
             may_have_more = (chances[:, -1] >= thresholds.min()) & ((kept[0] >= 0).sum(axis=1) < most)
             rows, fetch = rows[may_have_more & (fetch < self.schema.labels)], 8 * fetch
@@ -280,14 +296,86 @@ class Model:
             stop: One past the last.
         """
         wanted, head = slice(*slice(start, stop).indices(self.schema.labels)), self._head.config
-        table, width = self._to_host(self._head.arrays["label_table"])[wanted], head["width"]
-        result = np.empty((len(table), width + head["use_bias"]), np.float32)
-        for first in range(0, len(table), step := max(_BLOCK_VALUES // width, 1)):
-            part = table[first : first + step].astype(np.float32)
+        arrays, width = self._on_host(self._head).arrays, head["width"]
+        ids = np.arange(wanted.start, wanted.stop)
+        result = np.empty((len(ids), width + head["use_bias"]), np.float32)
+        for first in range(0, len(ids), step := max(_BLOCK_VALUES // width, 1)):
+            part = arrays["label_table"][ids[first : first + step]].astype(np.float32)
             result[first : first + step, :width] = part if head["scale"] is None else unit(part)
         if head["use_bias"]:
-            result[:, width] = self._to_host(self._head.arrays["label_bias"])[wanted]
+            result[:, width] = arrays["label_bias"][wanted]
         return result
+
+    def explain(self, X: Any, ids: Any = None) -> list[list[Explanation]]:
+        """What speaks for each of a row's labels.
+
+        Args:
+            X: As for `predict`.
+            ids: [rows, n], as `predict` or `select` gives them. By default, those of `predict(X)`.
+
+        Returns:
+            For each row, a named tuple for each id that is not -1. `label` is its name. `words` maps the
+            row's words that add most to the sparse network's logit to what they add. `rows` has the nearest
+            training rows with the label, each with its `row` number from 0, its `cosine` and its heaviest
+            `words`. `matched` has the words that the row shares with the label's text.
+
+        Example:
+            >>> model.explain(["a cup of clay"])[0][0].words
+        """
+        if not self._saved.part("sparse_encoder"):
+            raise ConfigError(
+                "only a pretrained encoder predicts here, and it has no weight for each word to explain a "
+                "label by. Use a model with a ranker."
+            )
+        given, own = self._read(X, None)
+        ids = self.predict(given)[0] if ids is None else as_label_ids(ids, len(own), self.schema.labels)
+        self._explainer = self._explainer or Explainer(self._saved, self._host)
+        inputs = network_inputs(given.features, **self._saved.needed("input_scaling").config)
+        return self._explainer.explain(given.features, inputs, ids)
+
+    def relabel(
+        self,
+        add: Mapping[str, str] | None = None,
+        remove: Iterable[str | int] | None = None,
+        rename: Mapping[Any, str] | None = None,
+    ) -> Model:
+        """A model with other labels, made without training. This one stays as it is, and ids may differ.
+
+        Args:
+            add: The text of each new label, by its name. The model must have been trained with label text.
+            remove: Labels' names or ids.
+            rename: A new name for each of some names or ids. Labels that end with one name are merged.
+
+        Example:
+            >>> model = model.relabel(add={"teapot": "a pot for brewing tea"}, rename={"mugs": "cups"})
+        """
+
+        def embed(texts: list[str]) -> np.ndarray:
+            tokens = tokenizer_of(pretrained_of(self._saved), "label").encode(texts)[0]
+            return self._device.embed(self._saved.needed("transformer"), tokens)
+
+        given = ({} if each is None else each for each in (add, remove, rename))
+        return from_saved(
+            relabelled(self.__getstate__(), Change.of(self.schema, *given), embed), self._devices
+        )
+
+    def warm_up(self, rows: int = 16, k: int = 5, search: str = "exact") -> None:
+        """Does now what would hold up the first calls: imports, dictionaries, an index, and any compiling.
+
+        Call it before forking workers if the model runs on NumPy, so that they share the results. If it needs
+        JAX, call it in each worker, after the fork.
+
+        Args:
+            rows: The most that a call will have. JAX compiles for each of a few sizes up to it.
+            k: Likewise, the most labels a row.
+            search: As for `predict`. On NumPy, "tables" builds an index that `save` then keeps.
+        """
+        check_search(search)
+        fetches = {min(padded_size(min(2**power, check_k(k))), self.schema.labels) for power in range(32)}
+        is_compiled = not isinstance(self._backend_for(search), HostBackend)
+        for given in sample_rows(self.schema, check_k(rows, "rows"), is_compiled):
+            for fetch, probabilities in itertools.product(fetches, (False, True)):
+                self.predict(given, fetch, search=search, probabilities=probabilities)
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes the model. Other files in the folder stay, and so does its old model if the save fails.
@@ -297,35 +385,78 @@ class Model:
             overwrite: Replace a model that is there.
         """
         is_local = getattr(self._head.arrays["label_table"], "is_fully_addressable", self._devices == 1)
-        group = None if is_local else self._backend.group
-        model_folder.write_model(folder, self._saved, overwrite, group)
+        group = None if is_local else self._device.group
+        saved, index = self._saved, self._started_host and self._started_host.buckets
+        if index and not saved.part(buckets.KIND):
+            saved = saved._replace(parts=[*saved.parts, index.to_part()])
+        model_folder.write_model(folder, saved, overwrite, group)
 
     @property
     def _backend(self) -> Any:
+        return self._backend_for("exact")
+
+    def _backend_for(self, search: str) -> Any:
+        if search not in self._needs_jax:
+            self._needs_jax[search] = needs_jax(self._saved, self._devices, search)
+        return self._device if self._needs_jax[search] else self._host
+
+    @property
+    def _host(self) -> HostBackend:
+        """It is made with no lock, which a fork could leave held. Two threads at worst make it twice."""
+        self._started_host = self._started_host or HostBackend(self._saved, self._on_host)
+        return self._started_host
+
+    @property
+    def _device(self) -> Any:
+        check_not_forked()
         with self._lock:
-            if self._started is None:
+            if self._started_device is None:
+                if not importlib.util.find_spec("jax"):
+                    raise ConfigError("this model, or this search, needs JAX. Install jslide in full.")
                 from jslide.inference.device.backend import DeviceBackend
 
-                self._started = DeviceBackend.from_parts(self._saved.parts[:2], self.settings, self._devices)
-            return self._started
+                self._started_device = DeviceBackend.from_parts(
+                    self._saved.parts[:2], self.settings, self._devices
+                )
+            return self._started_device
 
-    def _to_host(self, array: Any) -> np.ndarray:
-        return array if isinstance(array, np.ndarray) else self._backend.to_host(array)
+    def _on_host(self, part: Part) -> Part:
+        """Without any padding. Nothing that is on the host already is copied."""
+
+        def fetch(name: str, array: Any) -> Any:
+            if hasattr(array, "sharding"):
+                array = np.asarray(array) if array.is_fully_addressable else self._device.to_host(array)
+            return array[:rows] if len(array) > (rows := part.shape(name)[0]) else array
+
+        return dataclasses.replace(part, arrays={name: fetch(name, a) for name, a in part.arrays.items()})
 
     def _best(
-        self, given: Featurized, own: np.ndarray, banned: Any, k: int, search: str, probabilities: bool
+        self,
+        given: Featurized,
+        own: np.ndarray,
+        banned: Any,
+        only: Only | None,
+        k: int,
+        search: str,
+        probabilities: bool,
     ) -> Any:
         k, nothing = min(k, self.schema.labels), 0 if probabilities else -np.inf
         ids, scores = np.full((len(own), k), -1, np.int32), np.full((len(own), k), nothing, np.float32)
-        # A row fetches enough labels to have k left after its exclusions.
-        needed = k + (np.zeros(len(own), int) if banned is None else np.diff(banned.indptr))
-        fetches = np.minimum(padded_size(needed), self.schema.labels)
-        for fetch in np.unique(fetches).tolist():
-            for rows in self._blocks(given, own, banned, fetch, np.flatnonzero(fetches == fetch)):
-                best = self._ranking.best(rows, self._backend, k, fetch, search, probabilities)
+        for fetch, some in self._fetches(k, banned):
+            for rows in self._blocks(given, own, banned, fetch, some):
+                asked = rows._replace(only=only), self._backend_for(search), k, fetch, search, probabilities
+                best = self._ranking.best(*asked)
                 ids[rows.numbers, : best[0].shape[1]], scores[rows.numbers, : best[0].shape[1]] = best
-        ids[blank := self._blank(given)], scores[blank] = -1, nothing
+        if (blank := self._blank(given)).any():
+            ids[blank], scores[blank] = -1, nothing
         return ids, scores
+
+    def _fetches(self, k: int, banned: Any) -> list[tuple[int, np.ndarray | None]]:
+        """How many labels to fetch, and for which rows, so that each has `k` left after its exclusions."""
+        if banned is None:
+            return [(min(padded_size(k), self.schema.labels), None)]
+        fetches = np.minimum([padded_size(k + n) for n in row_sizes(banned).tolist()], self.schema.labels)
+        return [(fetch, np.flatnonzero(fetches == fetch)) for fetch in np.unique(fetches).tolist()]
 
     def _blocks(
         self, given: Featurized, own: np.ndarray, banned: Any, columns: int, numbers: Any = None
@@ -347,7 +478,16 @@ class Model:
                 tokens = self._tokenizer.encode(given.texts[start : start + step])[0]
                 vectors = self._backend.embed(self._saved.needed("transformer"), tokens)
             inputs = network_inputs(part, **scaling.config) if scaling else vectors
-            yield Rows(part, inputs, own[some], None if banned is None else banned[some], some, vectors)
+            yield Rows(
+                part, inputs, own[some], None if banned is None else rows_at(banned, some), some, vectors
+            )
+
+    def _only(self, only: Any) -> Only | None:
+        if only is None:
+            return None
+        if not len(ids := as_label_set(only, self.schema, "only")):
+            raise DataError("only is empty, so no label could be predicted. Pass None for all labels.")
+        return Only(ids, self._on_host(self._head))
 
     def _banned(self, exclude: Any, own: np.ndarray) -> sparse.csr_matrix | None:
         banned, labels = as_exclusions(exclude, len(own), self.schema), self.schema.labels
@@ -358,7 +498,7 @@ class Model:
 
     def _blank(self, given: Featurized) -> np.ndarray:
         """Marks the rows that are text with no known word. To a pretrained encoder, any word is known."""
-        is_blank = (np.diff(given.features.indptr) == 0) & (self.schema.featurizer is not None)
+        is_blank = (row_sizes(given.features) == 0) & (self.schema.featurizer is not None)
         if self._tokenizer and given.texts:
             is_blank &= [not text.strip() for text in given.texts]
         return is_blank
@@ -408,6 +548,17 @@ def load(
     return from_saved(model_folder.read_model(folder), devices, neighbours, ranker)
 
 
+def needs_jax(saved: Saved, devices: int = 1, search: str = "exact") -> bool:
+    """Whether the model predicts in JAX, and not in NumPy. Naming one of JAX's back ends asks for it."""
+    if devices > 1 or saved.part("transformer") or (os.environ.get("JSLIDE_BACKEND") or "auto") != "auto":
+        return True
+    if search == "tables" and saved.settings.get("sampler") == "per_row":  # it ranks what its own hash finds
+        return True
+    if not hasattr(table := saved.parts[1].arrays["label_table"], "sharding"):
+        return has_accelerator()
+    return [device.platform for device in table.sharding.device_set] != ["cpu"]
+
+
 def from_saved(saved: Saved, devices: int = 1, neighbours: int | None = None, ranker: bool = True) -> Model:
     if isinstance(devices, bool) or not isinstance(devices, numbers.Integral) or devices < 1:
         raise ConfigError(f"devices must be a whole number of at least 1; got {devices!r}.")
@@ -425,5 +576,5 @@ def from_saved(saved: Saved, devices: int = 1, neighbours: int | None = None, ra
         raise ModelError(f"the saved model is damaged ({error}). Train it anew.") from None
     if devices > 1:
         model._devices = int(devices)
-        _ = model._backend  # too many devices are refused now
+        _ = model._device  # too many devices are refused now
     return model

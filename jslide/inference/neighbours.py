@@ -14,11 +14,12 @@ import numpy as np
 from scipy.sparse import csr_matrix, vstack
 
 from jslide.data.dataset import Dataset, is_small
+from jslide.data.schema import Schema
 from jslide.errors import ConfigError
 from jslide.inference.cues import build_cues, strongest_cues
 from jslide.inference.row_index import RowIndex, build_index, checked_rows, largest, nearest_rows
-from jslide.io.matrices import rows_between
-from jslide.io.parallel import MAX_THREADS, ordered_map
+from jslide.io.matrices import merge_columns, rows_between, spans
+from jslide.io.parallel import MAX_THREADS, map_blocks
 from jslide.saved.parts import Part, Saved
 
 Result = TypeVar("Result")
@@ -102,6 +103,42 @@ def kept_rows(saved: Saved) -> Dataset | None:
     )
 
 
+def moved_vote(saved: Saved, moves: np.ndarray, schema: Schema) -> Part:
+    """Its part for `schema`, which may have more features. `moves` has each label's new id, or -1."""
+    arrays, rows, more = (
+        saved.needed("vote").arrays,
+        kept_rows(saved),
+        schema.features - saved.schema.features,
+    )
+    assert rows
+    labels = merge_columns(rows.labels, moves, schema.labels)
+    cues = merge_columns(_cues_of(saved), moves, schema.labels)
+    moved = {
+        "kept_labels": labels.indices,
+        "kept_label_offsets": labels.indptr,
+        "index_weights": np.pad(arrays["index_weights"], (0, more), "maximum"),
+        "index_offsets": np.pad(arrays["index_offsets"], (0, 2 * more), "edge"),
+        "cue_values": cues.data,
+        "cue_labels": cues.indices,
+        "cue_offsets": np.pad(cues.indptr, (0, 2 * more), "edge"),
+    }
+    return Part("vote", {}, arrays | moved)
+
+
+def with_shorter_lists(saved: Saved, share: float) -> Saved:
+    """`saved`, with no list of its index longer than this share of what a row may read."""
+    if (vote := saved.part("vote")) is None:
+        return saved
+    offsets, longest = (
+        np.asarray(vote.arrays["index_offsets"]),
+        int(share * Rule(*vote.arrays[_RULE]).postings),
+    )
+    at, offsets = spans(offsets[:-1], np.minimum(np.diff(offsets), longest))
+    shorter = {name: vote.arrays[name][at] for name in ("index_places", "index_shares")}
+    new = Part("vote", {}, vote.arrays | shorter | {"index_offsets": offsets.astype(np.int32)})
+    return saved._replace(parts=[new if part is vote else part for part in saved.parts])
+
+
 def with_neighbours(saved: Saved, neighbours: int) -> Saved:
     """`saved`, with another number of voters for each row."""
     if (vote := saved.part("vote")) is None and neighbours:
@@ -139,13 +176,7 @@ class Voters:
         rule, rows = Rule(int(neighbours), int(postings), int(labels), *constants), kept_rows(saved)
         assert rows
         index = RowIndex(*(np.asarray(arrays[name]) for name in _INDEX))
-        values, ids, offsets = (np.asarray(arrays[name]) for name in _CUES)
-        return cls(
-            rule,
-            rows,
-            index,
-            checked_rows("cues", values, ids, offsets, (2 * saved.schema.features, saved.schema.labels)),
-        )
+        return cls(rule, rows, index, _cues_of(saved))
 
     def bonuses(self, features: csr_matrix, backend: Any) -> csr_matrix:
         """[rows, labels], by the rule."""
@@ -160,11 +191,7 @@ class Voters:
         The search moves to the back end's device once it has been asked for many rows.
         """
         rows = features.shape[0]
-        with self._lock:
-            before, self._served = self._served, self._served + rows * (rows >= _BLOCK_ROWS)
-            if before < _HOST_ROWS <= self._served:
-                self._device = backend.row_search(self._index, self.rows.features, *self._sizes)
-        device = self._device if rows >= _BLOCK_ROWS else None
+        device = self._device_for(rows, backend) if rows >= _BLOCK_ROWS else None
         block, threads = (device.block, _DEVICE_THREADS) if device else (self._block, MAX_THREADS)
 
         def count(start: int) -> Result:
@@ -176,7 +203,16 @@ class Voters:
                 some, queries, nearest_rows(self._index, self.rows.features, queries, *self._sizes)
             )
 
-        return [count(0)] if rows <= block else list(ordered_map(count, range(0, rows, block), threads))
+        return map_blocks(count, range(0, max(rows, 1), block), threads)
+
+    def _device_for(self, rows: int, backend: Any) -> Any:
+        if not hasattr(backend, "row_search"):
+            return None
+        with self._lock:
+            before, self._served = self._served, self._served + rows
+            if before < _HOST_ROWS <= self._served:
+                self._device = backend.row_search(self._index, self.rows.features, *self._sizes)
+        return self._device
 
     def _tally(self, queries: csr_matrix, near: csr_matrix) -> csr_matrix:
         rule, rows = self.rule, self.rows
@@ -187,9 +223,15 @@ class Voters:
         near.data = np.exp(-rule.damping * near.data) * (shares / (rule.rank_offset + ranks)).astype(
             np.float32
         )
-        votes, cues = near @ rows.labels, strongest_cues(self.cues, queries)
+        votes = near @ rows.labels
+        cues = strongest_cues(self.cues, queries).matrix(0, *votes.shape)
         votes.data, cues.data = rule.weight * np.log1p(votes.data / rule.floor), rule.cue_weight * cues.data
         return largest(votes + cues, rule.labels, ordered=False)
+
+
+def _cues_of(saved: Saved) -> csr_matrix:
+    values, ids, offsets = (np.asarray(saved.needed("vote").arrays[name]) for name in _CUES)
+    return checked_rows("cues", values, ids, offsets, (2 * saved.schema.features, saved.schema.labels))
 
 
 def _is_dense(features: csr_matrix) -> bool:

@@ -6,19 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from jslide.inference.decisions import Curve
-from jslide.inference.ranking import padded_size, top_scores
+from jslide.inference.logs import sigmoid
+from jslide.inference.ranking import padded_size, top_allowed
 from jslide.inference.requests import Rows
 from jslide.inference.shortlist import NETWORK_LABELS, Shortlist
 from jslide.inference.signals import signals_of
-from jslide.io.parallel import ordered_map
+from jslide.inference.tally import look_up
+from jslide.io.parallel import map_blocks
 from jslide.saved.parts import Part, Saved
 
 # A model with neighbours has both, so that it can be loaded without them.
 KINDS = {True: "ranker", False: "ranker_without_neighbours"}
 _GAP = 0.01  # in log-odds, between the last label on the shortlist and the first off it
+_CACHED_ROWS = 32  # whose hidden units fit the processor's cache
 
 
 def log_odds(xp: Any, weights: Mapping[str, Any], features: Any) -> Any:
@@ -53,12 +55,17 @@ class Ranker:
         """The ids and scores of each row's best `k`. `fetch` of the network's best suffice to find them."""
         shortlist, scores = self._judge(rows, backend, search)
         ids = shortlist.ids
-        if fetch > NETWORK_LABELS:
-            found = backend.score(rows.inputs, fetch, search=search)
-            more = _with_listed(shortlist, -np.inf, found.ids, _following(shortlist, scores, found.logits))
-            ids, scores = np.hstack([ids, found.ids]), np.hstack([scores, more])
-        ids, scores = top_scores(ids, scores, rows.banned, k)
-        return ids, special.expit(scores) if probabilities else scores
+        if rows.only or fetch > NETWORK_LABELS:
+            if rows.only:
+                more, logits = rows.only.best(rows.inputs, backend, fetch)
+            else:
+                _, more, logits, *_ = backend.score(rows.inputs, fetch, search=search)
+            unlisted = look_up(
+                ids, np.full_like(scores, -np.inf), more, _following(shortlist, scores, logits)
+            )
+            ids, scores = np.hstack([ids, more]), np.hstack([scores, unlisted])
+        ids, scores = top_allowed(rows, ids, scores, k)
+        return ids, sigmoid(scores) if probabilities else scores
 
     def probabilities(self, rows: Rows, backend: Any, ids: np.ndarray | None) -> np.ndarray:
         """Of `ids` [rows, n], with 0 for -1, or of all labels."""
@@ -66,10 +73,10 @@ class Ranker:
         if ids is None:
             found, listed = _following(shortlist, scores, backend.logits(rows.inputs)), shortlist.ids >= 0
             found[np.nonzero(listed)[0], shortlist.ids[listed]] = scores[listed]
-            return special.expit(found)
+            return sigmoid(found)
         padded = np.pad(ids, ((0, 0), (0, padded_size(count := ids.shape[1]) - count)), constant_values=-1)
         logits = backend.score(rows.inputs, wanted=padded).wanted_logits[:, :count]
-        return special.expit(_with_listed(shortlist, scores, ids, _following(shortlist, scores, logits)))
+        return sigmoid(look_up(shortlist.ids, scores, ids, _following(shortlist, scores, logits)))
 
     def _judge(self, rows: Rows, backend: Any, search: str) -> tuple[Shortlist, np.ndarray]:
         shortlist = Shortlist.of(
@@ -77,24 +84,21 @@ class Ranker:
         )
 
         def judge(block: slice) -> np.ndarray:
-            features = (shortlist.features(block) - self._weights["means"]) * self._weights["factors"]
-            return log_odds(np, self._weights, features).mean(axis=0)
+            features = (shortlist.features_by_place(block) - self._weights["means"]) * self._weights[
+                "factors"
+            ]
+            # A product for each row is too small for BLAS to start threads, which would fight with ours.
+            parts = (
+                features[start : start + _CACHED_ROWS, None]
+                for start in range(0, len(features), _CACHED_ROWS)
+            )
+            return np.concatenate([log_odds(np, self._weights, part).mean(axis=1) for part in parts])
 
-        scores, blocks = np.full(shortlist.ids.shape, -np.inf, np.float32), list(shortlist.blocks())
-        scores[shortlist.ids >= 0] = (
-            np.concatenate(list(ordered_map(judge, blocks))) if blocks[1:] else judge(blocks[0])
-        )
-        return shortlist, scores
+        scores = np.concatenate(map_blocks(judge, shortlist.blocks()))
+        return shortlist, np.where(shortlist.ids < 0, -np.inf, scores)
 
 
 def _following(shortlist: Shortlist, scores: np.ndarray, logits: np.ndarray) -> np.ndarray:
     """The scores of labels with these logits, were they off the shortlist."""
     last = np.where(shortlist.ids < 0, 0, scores).min(axis=1, keepdims=True)
     return last - np.float32(_GAP) + np.minimum(logits - shortlist.cutoff, 0)
-
-
-def _with_listed(shortlist: Shortlist, listed: Any, ids: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """`others`, the values of `ids`, but with those of `listed` for the labels on the shortlist."""
-    for own, value in zip(shortlist.ids.T, np.broadcast_to(listed, shortlist.ids.shape).T, strict=True):
-        np.copyto(others, value[:, None], where=(ids == own[:, None]) & (ids >= 0))
-    return others

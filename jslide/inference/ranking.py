@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 from scipy.sparse import csr_matrix
 
+from jslide.inference.logs import logsumexp
 from jslide.inference.neighbours import Voters
 from jslide.inference.requests import Rows
+from jslide.inference.tally import look_up
 from jslide.saved.parts import Saved
 
 
@@ -40,15 +41,12 @@ class Votes(NamedTuple):
 
     def at(self, ids: np.ndarray) -> np.ndarray:
         """The bonuses of `ids` [rows, any number]."""
-        found = np.zeros(ids.shape, np.float32)
-        for own, bonus in zip(self.ids.T, self.bonuses.T, strict=True):
-            np.copyto(found, bonus[:, None], where=ids == own[:, None])
-        return found
+        return look_up(self.ids, self.bonuses, ids, 0)
 
 
-def padded_size(wanted: Any) -> Any:
+def padded_size(wanted: int) -> int:
     """8, or 16 times a power of four, so that calls share a few compiled programs."""
-    return np.where(wanted <= 8, 8, 4 ** np.ceil(np.log2(np.maximum(wanted, 16)) / 2).astype(np.int64))
+    return 8 if wanted <= 8 else 4 ** (((wanted - 1).bit_length() + 1) // 2)
 
 
 class VoteRanking:
@@ -64,30 +62,44 @@ class VoteRanking:
     def best(self, rows: Rows, backend: Any, k: int, fetch: int, search: str, probabilities: bool) -> Any:
         """The ids and scores of each row's best `k`. `fetch` of the network's best suffice to find them."""
         votes = self._votes(rows, backend)
-        found = backend.score(rows.inputs, fetch, votes.ids, search=search)
+        found = backend.score(rows.inputs, fetch, votes.ids, search=search, total=probabilities)
         rows.check_finite(found.finite & (found.logits < np.inf).all(axis=1))
-        unvoted = np.where(votes.at(found.ids) > 0, -np.inf, found.logits)
-        scores = np.hstack([unvoted, found.wanted_logits + votes.bonuses])
-        ids, scores = top_scores(np.hstack([found.ids, votes.ids]), scores, rows.banned, k)
-        return ids, self._chances(rows, backend, votes, ids) if probabilities else scores
+        ids, scores = rows.only.best(rows.inputs, backend, fetch) if rows.only else (found.ids, found.logits)
+        if votes.ids.size:
+            scores = np.hstack(
+                [np.where(votes.at(ids) > 0, -np.inf, scores), found.wanted_logits + votes.bonuses]
+            )
+            ids = np.hstack([ids, votes.ids])
+        ids, scores = top_allowed(rows, ids, scores, k)
+        return ids, self._chances(rows, scores, *_top_and_total(found, votes)) if probabilities else scores
 
     def probabilities(self, rows: Rows, backend: Any, ids: np.ndarray | None) -> np.ndarray:
         """Of `ids` [rows, n], with 0 for -1, or of all labels."""
-        return self._chances(rows, backend, self._votes(rows, backend), ids)
+        votes = self._votes(rows, backend)
+        if ids is None:
+            scores = backend.logits(rows.inputs)
+            np.add.at(scores, (np.arange(len(scores))[:, None], votes.ids), votes.bonuses)
+            rows.check_finite(np.isfinite(top := scores.max(axis=1, keepdims=True))[:, 0])
+            return self._chances(rows, scores, top, logsumexp(scores))
+        count, voted = ids.shape[1], votes.ids.shape[1]
+        padding = np.full((len(ids), padded_size(count) - count), -1, np.int32)
+        found = backend.score(rows.inputs, 1, np.hstack([votes.ids, ids, padding]), total=True)
+        scores = found.wanted_logits[:, voted : voted + count] + votes.at(ids)
+        return self._chances(rows, scores, *_top_and_total(found, votes))
 
-    def _chances(self, rows: Rows, backend: Any, votes: Votes, ids: np.ndarray | None) -> np.ndarray:
+    def _chances(self, rows: Rows, scores: np.ndarray, top: np.ndarray, total: np.ndarray) -> np.ndarray:
         """That a label is among as many draws from the softmax as a training row has labels.
 
         A row whose n best labels share the softmax may well have n, so it gets more draws, up to a limit.
+        `top` and `total` [rows, 1] are the largest of all labels' scores, and their logsumexp.
         """
-        logs, draws = log_softmax(backend, rows.inputs, votes, ids), np.float32(self._draws)
+        rows.check_finite(np.isfinite(total[:, 0]))
+        draws: Any = np.float32(self._draws)
         if self._most_draws > self._draws:
-            first = self.best(rows._replace(banned=None), backend, 1, 1, "exact", probabilities=False)[0]
-            sharing = np.exp(-log_softmax(backend, rows.inputs, votes, first))
-            draws = np.clip(sharing, draws, np.float32(self._most_draws))
-        rows.check_finite(~np.isnan(logs).any(axis=1))
+            draws = np.minimum(np.maximum(np.exp(total - top), draws), np.float32(self._most_draws))
         with np.errstate(divide="ignore"):
-            return 0 - np.expm1(draws * np.log1p(-np.exp(logs)))
+            # The logits and their total are rounded apart.
+            return 0 - np.expm1(draws * np.log1p(-np.exp(np.minimum(scores - total, 0))))
 
     def _votes(self, rows: Rows, backend: Any) -> Votes:
         if self._voters is None:
@@ -103,22 +115,24 @@ def top_scores(
         rows = np.arange(len(ids)) << 32
         pairs = np.repeat(rows, np.diff(banned.indptr)) + banned.indices
         scores = np.where(np.isin(rows[:, None] + ids, pairs), -np.inf, scores)
-    order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    ids, scores = (np.take_along_axis(array, order, axis=1) for array in (ids, scores))
-    return np.where(scores == -np.inf, -1, ids), scores
+    order = np.arange(len(ids))[:, None], (-scores).argsort(axis=1, kind="stable")[:, :k]
+    scores = scores[order]
+    return np.where(scores == -np.inf, -1, ids[order]), scores
 
 
-def log_softmax(backend: Any, inputs: Any, votes: Votes, ids: np.ndarray | None) -> np.ndarray:
-    """Of the scores of all labels: at `ids`, with -inf for -1, or everywhere."""
-    if ids is None:
-        scores = backend.logits(inputs)
-        np.add.at(scores, (np.arange(len(scores))[:, None], votes.ids), votes.bonuses)
-        return special.log_softmax(scores, axis=1)
-    count, voted = ids.shape[1], votes.ids.shape[1]
-    padding = np.full((len(ids), padded_size(count) - count), -1, np.int32)
-    found = backend.score(inputs, wanted=np.hstack([votes.ids, ids, padding]), total=True)
-    with np.errstate(divide="ignore"):
-        gains = found.wanted_logits[:, :voted] + np.log(np.expm1(votes.bonuses))
-    total = special.logsumexp(np.hstack([found.log_partition[:, None], gains]), axis=1, keepdims=True)
-    # The logits and their total are rounded apart.
-    return np.minimum(found.wanted_logits[:, voted : voted + count] + votes.at(ids) - total, 0)
+def top_allowed(rows: Rows, ids: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """`top_scores`, of the labels that these rows may get."""
+    return top_scores(
+        ids, np.where(rows.only.holds(ids), scores, -np.inf) if rows.only else scores, rows.banned, k
+    )
+
+
+def _top_and_total(found: Scores, votes: Votes) -> tuple[np.ndarray, np.ndarray]:
+    """Of the scores of all labels. The first of `found`'s wanted logits are those of the votes."""
+    top, total = found.logits[:, :1], found.log_partition[:, None]
+    if not votes.ids.size:
+        return top, total
+    voted = found.wanted_logits[:, : votes.ids.shape[1]]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        total = logsumexp(np.hstack([total, voted + np.log(np.expm1(votes.bonuses))]))
+    return np.maximum(top, (voted + votes.bonuses).max(axis=1, keepdims=True)), total

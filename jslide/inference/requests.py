@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import numbers
+import unicodedata
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ class Rows(NamedTuple):
     banned: sparse.csr_matrix | None  # [rows, labels]
     numbers: np.ndarray  # among all the rows, for messages
     text_vectors: Any = None  # [rows, width] of length 1, if the model has a pretrained encoder
+    only: Any = None  # an `Only`, if the labels are limited
 
     def check_finite(self, finite: np.ndarray) -> None:
         if not finite.all():
@@ -34,9 +37,9 @@ class Rows(NamedTuple):
             )
 
 
-def check_k(k: Any) -> int:
+def check_k(k: Any, name: str = "k") -> int:
     if isinstance(k, bool) or not isinstance(k, numbers.Integral) or k < 1:
-        raise ConfigError(f"k must be a whole number of at least 1; got {k!r}.")
+        raise ConfigError(f"{name} must be a whole number of at least 1; got {k!r}.")
     return int(k)
 
 
@@ -52,6 +55,28 @@ def as_label_ids(ids: Any, rows: int, labels: int) -> np.ndarray:
     if ids.size and not -1 <= int(ids.min()) <= int(ids.max()) < labels:
         raise DataError(f"ids must be below {labels}, or -1 for no label; got {ids.min()} to {ids.max()}.")
     return ids.astype(np.int32)
+
+
+def label_id(label: Any, schema: Schema, argument: str) -> int:
+    """Of one of the model's labels, given by its name or its id."""
+    if isinstance(label, str):
+        found = schema.label_ids.get(label, schema.label_ids.get(unicodedata.normalize("NFC", label), -1))
+    else:
+        found = -1 if isinstance(label, bool) or not isinstance(label, numbers.Integral) else int(label)
+    if not 0 <= found < schema.labels:
+        raise DataError(f"{argument} has {label!r}, which is none of the model's labels.")
+    return found
+
+
+def as_label_set(labels: Any, schema: Schema, argument: str) -> np.ndarray:
+    """The sorted, distinct ids of a collection of names or ids."""
+    if isinstance(labels, str | bytes) or not isinstance(labels, Iterable):
+        raise DataError(f"{argument} must be a list of labels' names or ids; got {labels!r:.40}.")
+    if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu" and labels.size:
+        for extreme in (labels.min(), labels.max()):
+            label_id(int(extreme), schema, argument)
+        return np.unique(labels).astype(np.int32)
+    return np.unique(np.array([label_id(label, schema, argument) for label in labels], np.int32))
 
 
 def as_exclusions(exclude: Any, rows: int, schema: Schema) -> sparse.csr_matrix | None:
@@ -79,9 +104,8 @@ def _from_lists(exclude: Any, schema: Schema) -> sparse.csr_matrix:
     except TypeError:
         raise DataError(f"exclude is not a list for each row. {_EXCLUDE}") from None
     labels = [label for row in lists for label in (row.tolist() if hasattr(row, "tolist") else row)]
-    if schema.label_names is not None and (names := {label for label in labels if isinstance(label, str)}):
-        known = {name: i for i, name in enumerate(schema.label_names) if name in names}
-        labels = [known.get(label, -1) if isinstance(label, str) else label for label in labels]
+    if schema.label_names is not None:
+        labels = [schema.label_ids.get(label, -1) if isinstance(label, str) else label for label in labels]
     for label in labels:
         if isinstance(label, bool) or not isinstance(label, numbers.Integral) or label < -1:
             raise DataError(f"exclude holds {label!r}, which is no label id. {_EXCLUDE}")

@@ -15,7 +15,16 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.data.batches import network_inputs
-from jslide.io.matrices import RowStack, make_csr, offsets_of, rows_between
+from jslide.io.matrices import (
+    RowStack,
+    make_csr,
+    offsets_of,
+    row_numbers,
+    row_sizes,
+    rows_at,
+    rows_between,
+    spans,
+)
 from jslide.io.parallel import ordered_map
 
 _BLOCK_VALUES = 1 << 20
@@ -123,7 +132,7 @@ def plan_reads(
 
 def largest(matrix: csr_matrix, count: int, ordered: bool = True) -> csr_matrix:
     """Each row's `count` largest positive float32 values, stored largest first. Ties go to higher columns."""
-    sizes = np.diff(matrix.indptr)
+    sizes = row_sizes(matrix)
     width = max(int(sizes.max(initial=0)), 1)
     if len(sizes) > 1 and len(sizes) * width > max(4 * matrix.nnz, _BLOCK_VALUES):  # mostly padding
         stack = RowStack()
@@ -131,10 +140,13 @@ def largest(matrix: csr_matrix, count: int, ordered: bool = True) -> csr_matrix:
             stack.append(largest(rows_between(matrix, *span), count, ordered))
         return stack.finish(matrix.shape[1])
     # Positive floats are ordered as their bits are, so one integer holds a value and its column.
-    keys = np.zeros((len(sizes), width), np.int64)
     pairs = np.left_shift(matrix.data.view(np.int32), 32, dtype=np.int64)
     pairs |= matrix.indices
-    keys[np.arange(width, dtype=np.int32) < sizes[:, None]] = pairs
+    if len(pairs) == len(sizes) * width:
+        keys = pairs.reshape(-1, width)
+    else:
+        keys = np.zeros((len(sizes), width), np.int64)
+        keys[np.arange(width, dtype=np.int32) < sizes[:, None]] = pairs
     if width > count:
         keys.partition(width - count, axis=1)
         keys = keys[:, -count:]
@@ -149,35 +161,53 @@ def _partial_cosines(
     index: RowIndex, queries: csr_matrix, starts: np.ndarray, reads: np.ndarray
 ) -> csr_matrix:
     """[queries, places]: what the postings that each query reads add up to."""
-    ends = offsets_of(reads)
-    at = np.repeat(starts - ends[:-1], reads)
-    at += np.arange(len(at))
-    heads = make_csr(index.shares.take(at), index.places.take(at), ends, len(index.order))
-    return make_csr(np.abs(queries.data), np.arange(queries.nnz), queries.indptr, queries.nnz) @ heads
+    at, ends = spans(starts, reads)
+    shares, places, (count, width) = (
+        index.shares.take(at),
+        index.places.take(at),
+        (queries.shape[0], len(index.order)),
+    )
+    if count * width > _BLOCK_VALUES // 8:
+        heads = make_csr(shares, places, ends, width)
+        return make_csr(np.abs(queries.data), np.arange(queries.nnz), queries.indptr, queries.nnz) @ heads
+    # The same product, where setting up SciPy's would take longer than adding into a dense array.
+    sums, firsts = np.zeros(count * width, np.float32), np.arange(count + 1) * width
+    np.add.at(
+        sums, firsts[row_numbers(queries)].repeat(reads) + places, np.abs(queries.data).repeat(reads) * shares
+    )
+    (cells,) = (sums > 0).nonzero()
+    return make_csr(sums[cells], cells.astype(np.int32) % width, cells.searchsorted(firsts), width)
 
 
 def _share_out(budget: int, queries: csr_matrix, available: np.ndarray) -> np.ndarray:
     """The postings to read for each value: `budget` a query at most."""
-    sizes, claims = np.diff(queries.indptr), np.square(queries.data, dtype=np.float64)
+    rows, count = row_numbers(queries), queries.shape[0]
+    fits = np.bincount(rows, available, count) <= budget
+    if fits.all():
+        return available
+    claims = np.square(queries.data, dtype=np.float64)
     claims *= np.square(claims)  # the sixth power, so that the heaviest features get most of the budget
     whole = available == 0
     for _ in range(_ROUNDS):
-        left = budget - _row_sums(np.where(whole, available, 0), queries.indptr)
-        rates = left / np.maximum(_row_sums(np.where(whole, 0, claims), queries.indptr), 1e-100)
-        reads = np.where(whole, available, np.minimum(claims * np.repeat(rates, sizes), available))
+        left = budget - np.bincount(rows, available * whole, count)
+        rates = left / np.maximum(np.bincount(rows, claims * ~whole, count), 1e-100)
+        reads = np.where(whole, available, np.minimum(claims * rates[rows], available))
         whole = reads >= available
-    fits = np.repeat(_row_sums(available, queries.indptr) <= budget, sizes)
     # Fractions are carried along a row, in integers so that no other row affects the rounding.
-    totals = offsets_of((np.where(fits, available, reads) * _FRACTIONS).astype(np.int64))
-    before = np.repeat(totals[queries.indptr[:-1]], sizes)
+    totals = offsets_of((np.where(fits[rows], available, reads) * _FRACTIONS).astype(np.int64))
+    before = totals[queries.indptr[rows]]
     return (totals[1:] - before) // _FRACTIONS - (totals[:-1] - before) // _FRACTIONS
 
 
-def dots_with(queries: csr_matrix, rows: csr_matrix, offsets: np.ndarray) -> np.ndarray:
-    """Each of `rows` times its query. A query's rows start at its offset."""
+def query_values(queries: csr_matrix, rows: csr_matrix, offsets: np.ndarray) -> np.ndarray:
+    """For each stored value of `rows`, its query's in that column. A query's rows start at its offset."""
+    if queries.shape[0] == 1:
+        dense = np.zeros(queries.shape[1], np.float32)
+        dense[queries.indices] = queries.data
+        return dense.take(rows.indices)
     # The queries are made dense over just the features that they use. Column 0 stands for all the others.
     used, own = np.unique(queries.indices, return_inverse=True)
-    if (count := queries.shape[0]) > 1 and count * len(used) > 8 * _BLOCK_VALUES:
+    if (count := queries.shape[0]) * len(used) > 8 * _BLOCK_VALUES:
         halves = (0, count // 2), (count // 2, count)
         parts = (
             (
@@ -187,7 +217,7 @@ def dots_with(queries: csr_matrix, rows: csr_matrix, offsets: np.ndarray) -> np.
             )
             for a, b in halves
         )
-        return np.concatenate([dots_with(*part) for part in parts])
+        return np.concatenate([query_values(*part) for part in parts])
     columns, width = np.zeros(queries.shape[1], np.int32), len(used) + 1
     columns[used] = np.arange(1, width)
     firsts = np.arange(count, dtype=np.int32) * width
@@ -195,7 +225,7 @@ def dots_with(queries: csr_matrix, rows: csr_matrix, offsets: np.ndarray) -> np.
     dense[np.repeat(firsts, np.diff(queries.indptr)) + own + 1] = queries.data
     cells = columns.take(rows.indices)
     cells += np.repeat(firsts, np.diff(rows.indptr[offsets]))
-    return make_csr(rows.data, cells, rows.indptr, len(dense)) @ dense
+    return dense.take(cells)
 
 
 def _cosines(
@@ -203,19 +233,20 @@ def _cosines(
 ) -> np.ndarray:
     """Of each query with its rows among `found`. All may find one long row, so few are copied at once."""
     totals = offsets_of(rows.indptr[found + 1] - rows.indptr[found])[offsets]
-    cuts = np.unique(
-        [0, *np.searchsorted(totals, np.arange(0, totals[-1], 4 * _BLOCK_VALUES)), len(totals) - 1]
-    )
+    cuts = {0, *totals.searchsorted(np.arange(0, totals[-1], 4 * _BLOCK_VALUES)).tolist(), len(totals) - 1}
     weighted = make_csr(
         queries.data * index.weights[queries.indices], queries.indices, queries.indptr, queries.shape[1]
     )
     dots = np.empty(len(found), np.float32)
-    for start, stop in itertools.pairwise(cuts.tolist()):
+    for start, stop in itertools.pairwise(sorted(cuts)):
         own = slice(offsets[start], offsets[stop])
-        part = rows[found[own]]
-        part.data = _roots(part.data)
-        dots[own] = dots_with(
+        part = rows_at(rows, found[own])
+        factors = query_values(
             rows_between(weighted, start, stop), part, offsets[start : stop + 1] - own.start
+        )
+        dots[own] = (
+            make_csr(_roots(part.data), np.arange(size := len(factors), dtype=np.int32), part.indptr, size)
+            @ factors
         )
     return np.minimum(dots / index.lengths[found], 1)
 

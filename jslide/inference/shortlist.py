@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from jslide.inference.requests import Rows
 from jslide.inference.signals.protocol import Evidence
@@ -23,28 +22,37 @@ class Shortlist(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, evidence: Sequence[Evidence], backend: Any, search: str = "exact") -> Shortlist:
-        proposed = np.hstack([each.proposed for each in evidence])
+        proposed = np.concatenate([each.proposed for each in evidence], axis=1)
         found = backend.score(rows.inputs, min(NETWORK_LABELS, backend.labels), proposed, search=search)
         rows.check_finite(found.finite & (found.logits < np.inf).all(axis=1))
-        ids, logits = np.hstack([found.ids, proposed]), np.hstack([found.logits, found.wanted_logits])
-        order = np.argsort(ids, axis=1, kind="stable")
-        ids, logits = (np.take_along_axis(array, order, axis=1) for array in (ids, logits))
-        ids = np.where((np.diff(ids, axis=1, prepend=-1) == 0) | (ids == rows.own[:, None]), -1, ids)
+        ids = np.concatenate([found.ids, proposed], axis=1)
+        order = np.arange(len(ids))[:, None], ids.argsort(axis=1, kind="stable")
+        ids, logits = ids[order], np.concatenate([found.logits, found.wanted_logits], axis=1)[order]
+        ids[:, 1:][ids[:, 1:] == ids[:, :-1]] = -1
+        ids[ids == rows.own[:, None]] = -1
         cutoff = np.where(found.ids < 0, np.inf, found.logits).min(axis=1, keepdims=True)
         return cls(ids, np.where(ids < 0, -np.inf, logits), cutoff, evidence)
 
-    def blocks(self) -> Iterator[slice]:
-        return (slice(start, start + _BLOCK_ROWS) for start in range(0, len(self.ids), _BLOCK_ROWS))
+    def blocks(self) -> list[slice]:
+        return [slice(start, start + _BLOCK_ROWS) for start in range(0, len(self.ids), _BLOCK_ROWS)]
 
     def features(self, rows: slice) -> np.ndarray:
-        """[listed labels of these rows, features]: each signal's numbers, and each less its row's largest."""
+        """[listed labels of these rows, features]."""
+        return self.features_by_place(rows)[self.ids[rows] >= 0]
+
+    def features_by_place(self, rows: slice) -> np.ndarray:
+        """[rows, n, features]: each signal's numbers, each less its row's largest, and the label's rank."""
         ids, logits = self.ids[rows], self.logits[rows]
-        listed, ranks = ids >= 0, np.argsort(np.argsort(-logits, axis=1, kind="stable"), axis=1)
+        listed, order = ids >= 0, (-logits).argsort(axis=1, kind="stable")
         # An empty place takes the label of its row's first rank, which changes no largest value.
-        ids = np.where(listed, ids, np.take_along_axis(ids, logits.argmax(axis=1)[:, None], axis=1).clip(0))
-        columns = [logits, *(column for each in self.evidence for column in each.at(rows, ids))]
-        values = np.stack(np.broadcast_arrays(*columns), axis=1, dtype=np.float32)
-        row_of, totals = np.nonzero(listed)[0], special.logsumexp(logits, axis=1)
-        own = values.transpose(0, 2, 1)[listed]
-        ranked = own[:, 0] - totals[row_of], np.log1p(ranks[listed])
-        return np.column_stack([own, own - values.max(axis=2)[row_of], *ranked]).astype(np.float32)
+        first = np.arange(len(ids))[:, None], order[:, :1]
+        ids, top = np.where(listed, ids, np.maximum(ids[first], 0)), np.where(listed[first], logits[first], 0)
+        columns = [np.where(listed, logits, top), *(c for each in self.evidence for c in each.at(rows, ids))]
+        features = np.empty((len(ids), 2 * len(columns) + 2, ids.shape[1]), np.float32)
+        for number, column in enumerate(columns):
+            features[:, number] = column
+        own, relative = features[:, : len(columns)], features[:, len(columns) : -2]
+        np.subtract(own, own.max(axis=2, keepdims=True), out=relative)
+        features[:, -2] = relative[:, 0] - np.log(np.maximum(np.exp(logits - top).sum(1, keepdims=True), 1))
+        features[first[0], -1, order] = np.log1p(np.arange(ids.shape[1]))
+        return features.transpose(0, 2, 1)

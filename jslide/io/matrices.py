@@ -12,6 +12,8 @@ from jslide.errors import DataError
 # The most rows, columns or stored values of a matrix. Ids stay below it, which leaves it free as the pad id.
 MAX_SIZE = 2**31 - 1
 SLICE_ROWS = 65_536
+_FEW_ROWS = 512
+_BLANK = vars(csr_matrix((0, 0), dtype=np.float32))
 
 # What a reader of numbered rows gives: the fields of a `Dataset`, in their order.
 Numbered = tuple[csr_matrix, csr_matrix, bool, int | None, int | None]
@@ -20,8 +22,10 @@ Numbered = tuple[csr_matrix, csr_matrix, bool, int | None, int | None]
 def make_csr(values: np.ndarray | None, ids: np.ndarray, offsets: np.ndarray, width: int) -> csr_matrix:
     """Wrap the arrays without copying them. Without `values`, every value is 1."""
     check_size(max(len(ids), len(offsets) - 1))
-    # SciPy's constructor would scan the arrays, and copy those that are views of a larger one.
-    matrix = csr_matrix((len(offsets) - 1, width), dtype=np.float32)
+    # SciPy's constructor would scan the arrays, and copy those that are views of a larger one. Even for an
+    # empty matrix, its checks would be most of the time that predicting one row takes.
+    matrix = csr_matrix.__new__(csr_matrix)
+    vars(matrix).update(_BLANK, _shape=(len(offsets) - 1, int(width)))
     matrix.data = np.ones(len(ids), np.float32) if values is None else values.astype(np.float32, copy=False)
     matrix.indices = ids.astype(np.int32, copy=False)
     matrix.indptr = offsets.astype(np.int32, copy=False)
@@ -35,8 +39,35 @@ def check_size(size: int) -> None:
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.asarray(lengths).cumsum(out=offsets[1:])
     return offsets
+
+
+def row_sizes(matrix: csr_matrix) -> np.ndarray:
+    """The values that each row stores."""
+    return matrix.indptr[1:] - matrix.indptr[:-1]
+
+
+def row_numbers(matrix: csr_matrix) -> np.ndarray:
+    """The row of each stored value."""
+    return np.arange(len(matrix.indptr) - 1).repeat(row_sizes(matrix))
+
+
+def spans(starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges with these starts and sizes, end to end; and their offsets in that."""
+    offsets = offsets_of(sizes)
+    places = (starts - offsets[:-1]).repeat(sizes)
+    places += np.arange(len(places))
+    return places, offsets
+
+
+def rows_at(matrix: csr_matrix, rows: np.ndarray) -> csr_matrix:
+    """`matrix[rows]`, without SciPy's checks where they would take longer than the copy."""
+    if len(rows) > _FEW_ROWS:
+        return matrix[rows]
+    starts = matrix.indptr[rows]
+    places, offsets = spans(starts, matrix.indptr[rows + 1] - starts)
+    return make_csr(matrix.data.take(places), matrix.indices.take(places), offsets, matrix.shape[1])
 
 
 def column_counts(matrix: csr_matrix) -> np.ndarray:
@@ -92,6 +123,14 @@ def renumber(matrix: csr_matrix, new_ids: np.ndarray, width: int) -> csr_matrix:
         moved = make_csr(matrix.data.copy(), ids, matrix.indptr.copy(), width)
     moved.sort_indices()
     return moved
+
+
+def merge_columns(matrix: csr_matrix, new_ids: np.ndarray, width: int) -> csr_matrix:
+    """`renumber`, where several columns may move to one. That gets the largest of their values."""
+    moved = renumber(matrix, new_ids, width).sorted_indices()
+    firsts = np.flatnonzero(np.diff((row_numbers(moved) << 32) + moved.indices, prepend=-1))
+    values = np.maximum.reduceat(moved.data, firsts)
+    return make_csr(values, moved.indices[firsts], firsts.searchsorted(moved.indptr), width)
 
 
 class _Growing:

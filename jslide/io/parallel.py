@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -20,6 +20,13 @@ MAX_THREADS = 16
 def thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, MAX_THREADS)
+
+
+def map_blocks(
+    function: Callable[[Item], Result], items: Sequence[Item], most_threads: int = MAX_THREADS
+) -> list[Result]:
+    """`ordered_map`, but one item starts no thread."""
+    return list(ordered_map(function, items, most_threads) if len(items) > 1 else map(function, items))
 
 
 def ordered_map(

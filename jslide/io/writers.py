@@ -37,7 +37,7 @@ def csv_cell(text: str) -> str:
     return '"' + guard + text.replace('"', '""') + '"'
 
 
-def _json_string(text: str) -> str:
+def _json_string(text: Any) -> str:
     return _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
@@ -55,7 +55,7 @@ class PredictionWriter:
         names and ids are percent-encoded, so `urllib.parse.unquote` restores them.
     csv: a header, then `id,label_1,score_1,label_2,...`. Text that could run as a formula gets a "'" first.
         If rows may have any number of labels, `is_open_ended`, it is `id,labels,scores`, with two JSON lists.
-    jsonl: `{"id": ..., "labels": [...], "scores": [...]}`.
+    jsonl: `{"id": ..., "labels": [...], "scores": [...]}`, and any "explanations".
     """
 
     def __init__(
@@ -75,6 +75,7 @@ class PredictionWriter:
         scores: np.ndarray,
         record_ids: Sequence[str] | None = None,
         k: int | None = None,
+        explanations: Sequence[Any] | None = None,
     ) -> None:
         """`ids` and `scores` are [rows, n], best first. -1 is no label. CSV has room for `k`, or n."""
         ids, scores = np.asarray(ids), np.asarray(scores, np.float32)
@@ -95,6 +96,9 @@ class PredictionWriter:
             starts = ["{"] * len(ids) if keys is None else [f'{{"id": {key}, ' for key in keys]
             rows: Any = zip(starts, by_row(labels, ", "), by_row(numbers, ", "), strict=True)
             lines = [f'{start}"labels": [{names}], "scores": [{values}]}}' for start, names, values in rows]
+            if explanations is not None:
+                rows = zip(lines, map(_json_string, explanations), strict=True)
+                lines = [f'{line[:-1]}, "explanations": {own}}}' for line, own in rows]
         else:
             if self._has_lists:
                 rows = zip(by_row(labels, ", "), by_row(numbers, ", "), strict=True)

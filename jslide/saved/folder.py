@@ -7,6 +7,8 @@ Format 2. Every later release must load it, and format 1 too (see `format_1`):
                     size and CRC-32); and a checksum
     weights-XXXX/   KIND_NAME.npy for each array, with bfloat16 as uint16; and the files of `Schema`
 
+A compact model's arrays are as `packed` describes them.
+
 A save fills a new subfolder and then renames model.json into place, so the folder holds the old model or the
 new one, whole.
 """
@@ -36,6 +38,7 @@ from jslide.io.parallel import ordered_map, thread_count
 from jslide.saved import format_1
 from jslide.saved.array_files import Piece, header, is_intact, map_array, write_jobs
 from jslide.saved.manifest import read_manifest, write_manifest
+from jslide.saved.packed import from_stored, to_stored
 from jslide.saved.parts import Part, Saved
 
 FORMAT = 2
@@ -66,6 +69,7 @@ def write_model(
 ) -> None:
     """If the weights span processes, all of `group` must call this, with a folder that they share."""
     folder, group = Path(folder), group or ProcessGroup()
+    model = model._replace(parts=list(map(to_stored, model.parts)))
     named = [(f"{part.kind}_{name}", part, name) for part in model.parts for name in part.arrays]
     arrays = {stem: part.arrays[name] for stem, part, name in named}
     for stem, array in arrays.items():
@@ -146,6 +150,12 @@ def read_model(folder: str | os.PathLike[str]) -> Saved:
         except ModelError:
             if _read_manifest(folder) == manifest:  # otherwise a save has just replaced it
                 raise
+
+
+def model_bytes(folder: str | os.PathLike[str]) -> int:
+    """Of the model's own files."""
+    pieces = itertools.chain.from_iterable(_read_manifest(Path(folder))["files"].values())
+    return Path(folder, MANIFEST).stat().st_size + sum(Piece(*piece).size for piece in pieces)
 
 
 def _together(group: ProcessGroup, stage: Callable[[], Any], folder: Path) -> list[Any]:
@@ -247,6 +257,6 @@ def _parts(manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> list[Part
         return format_1.to_parts(architecture, weights, counts, manifest["training_rows"], arrays)
     parts = manifest["parts"]
     return [
-        Part(**part | {"arrays": {n: arrays[f"{part['kind']}_{n}"] for n in part["arrays"]}})
+        from_stored(Part(**part | {"arrays": {n: arrays[f"{part['kind']}_{n}"] for n in part["arrays"]}}))
         for part in parts
     ]

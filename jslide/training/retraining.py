@@ -22,6 +22,7 @@ from jslide.errors import counted
 from jslide.inference.neighbours import kept_rows
 from jslide.io.matrices import column_counts, with_width
 from jslide.nn.network import Network
+from jslide.saved.packed import is_packed
 from jslide.saved.parts import Part, Saved
 
 logger = logging.getLogger("jslide")
@@ -58,6 +59,8 @@ def training_set(
     if earlier is None or not config.rehearse:
         return TrainingSet(config, data, row_weights)
     if (kept := kept_rows(earlier)) is not None:
+        if is_packed(earlier.parts[1].arrays["label_table"]) and not config.append:
+            logger.warning("A compact model's rows are rounded, so a row that is given again replaces none.")
         return _joined(config, data, row_weights, kept)
     # Only the counts of its labels tell how much of the earlier data the new data repeats.
     known, labels = earlier.label_counts, data.labels

@@ -176,3 +176,16 @@ def test_what_an_encoder_cannot_do_is_refused(tuned, line, message):
     Path("ids.txt").write_text("0 0:1\n1 1:1\n")
     with pytest.raises(jslide.ConfigError, match=message):
         run(train, f"--out refused {line}")
+
+
+@pytest.mark.parametrize("ranker", [True, False])
+def test_a_model_with_an_encoder_is_compacted_relabelled_and_explained(tuned, words, ranker):
+    run(export, "tuned small --compact --overwrite")
+    model = jslide.load("small", ranker=ranker).relabel({"new": words[1]}, ["t1"], {"t2": "t3"})
+    names, ids = model.label_names, model.predict(words[:16], 1, only=["new", "t3", "t4"])[0]
+    assert [names[i] for i in ids[1:5, 0]] == ["new", "t3", "t3", "t4"]
+    if ranker:
+        assert model.explain(words[:16], ids)[1][0].matched == [words[1]]
+    else:
+        with pytest.raises(jslide.ConfigError, match="only a pretrained encoder"):
+            model.explain(words[:1])

@@ -12,16 +12,23 @@ from jslide.saved.format_1 import Architecture
 COSINE = Architecture(features=41, labels=301, hidden=(16,), value_power=0.5)
 
 
-@pytest.fixture(scope="session")
-def make_model():
+def random_model(architecture=COSINE, seed=0, schema=None, settings=None, extras=None):
     """A model with random weights, in which a training row had two labels on average."""
+    rng = np.random.default_rng(seed)
+    weights = {name: rng.normal(size=s).astype(np.float32) for name, s in architecture.shapes().items()}
+    schema = schema or Schema(architecture.features, architecture.labels)
+    counts = 2 * rng.integers(0, 9, architecture.labels)
+    return Model(architecture, weights, schema, counts, counts.sum() // 2, settings or {}, extras)
 
-    def make(architecture=COSINE, seed=0, schema=None, settings=None, extras=None):
-        rng = np.random.default_rng(seed)
-        weights = {name: rng.normal(size=s).astype(np.float32) for name, s in architecture.shapes().items()}
-        schema = schema or Schema(architecture.features, architecture.labels)
-        counts = 2 * rng.integers(0, 9, architecture.labels)
-        return Model(architecture, weights, schema, counts, counts.sum() // 2, settings or {}, extras)
+
+@pytest.fixture(scope="session", params=["numpy", "jax"])
+def make_model(request):
+    """`random_model`, on each back end."""
+
+    def make(*arguments, **options):
+        model = random_model(*arguments, **options)
+        model._needs_jax = dict.fromkeys(("exact", "tables"), request.param == "jax")
+        return model
 
     return make
 

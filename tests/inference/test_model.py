@@ -37,6 +37,7 @@ def test_k_above_the_labels_gives_each_label_once(make_model, X, dense_logits, a
     assert_best(model.predict(X, 1000), dense_logits(model, X), 5)
 
 
+@pytest.mark.parametrize("make_model", ["jax"], indirect=True)
 def test_live_padded_bfloat16_weights(model, X, dense_logits, assert_best):
     weights = dict(model.weights)
     for name in ("input_table", "label_table"):
@@ -145,6 +146,7 @@ def test_vectors_multiply_to_the_scores(model, make_model, X, dense_logits, chan
 
 
 @pytest.mark.parametrize(("devices", "changes"), [(3, {}), (8, dataclasses.asdict(SLIDE))])
+@pytest.mark.parametrize("make_model", ["jax"], indirect=True)
 def test_shards_give_the_same_answers(
     model, make_model, X, dense_logits, assert_best, tmp_path, devices, changes
 ):
@@ -168,6 +170,7 @@ def test_shards_give_the_same_answers(
         load(tmp_path / "one", 99)
 
 
+@pytest.mark.parametrize("make_model", ["jax"], indirect=True)
 def test_threads_and_mixed_sizes_share_a_few_compilations(voting, make_voting, X, assert_best):
     rng = np.random.default_rng(0)
     calls = [(rng.integers(13, size=int(600 ** rng.random())), int(rng.integers(1, 9))) for _ in range(1000)]
@@ -188,7 +191,7 @@ def test_threads_and_mixed_sizes_share_a_few_compilations(voting, make_voting, X
 
 
 def test_a_pickled_copy_predicts_the_same(model, X):
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X)[1], model.predict(X)[1])
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X), atol=1e-4)
 
 
 def test_weights_of_the_wrong_shape_are_refused(model):

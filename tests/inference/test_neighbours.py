@@ -129,6 +129,7 @@ def test_blocks_and_threads_change_nothing(make_voting, X, dense_scores, assert_
 
 
 @pytest.mark.parametrize("free", [10**6, 10**11])
+@pytest.mark.parametrize("make_model", ["jax"], indirect=True)
 def test_many_rows_move_the_search_to_a_device_with_room(
     make_voting, X, dense_scores, assert_best, searched, monkeypatch, free
 ):

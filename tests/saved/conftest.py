@@ -1,1 +1,8 @@
-from tests.inference.conftest import X, make_model, model  # noqa: F401
+import pytest
+
+from tests.inference.conftest import X, model, random_model  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def make_model():
+    return random_model

@@ -100,7 +100,8 @@ def test_a_cpu_uses_the_mapped_file_without_a_copy(model, tmp_path):
     loaded = load(tmp_path)
     table = loaded.weights["label_table"]
     assert isinstance(table.base, np.memmap)
-    assert loaded._backend.index.vectors.table.unsafe_buffer_pointer() == table.ctypes.data
+    assert loaded._device.index.vectors.table.unsafe_buffer_pointer() == table.ctypes.data
+    assert loaded._host.table.table is table
 
 
 def test_replacing_needs_consent_and_keeps_other_files(model, make_model, tmp_path):

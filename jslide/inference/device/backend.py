@@ -31,6 +31,7 @@ from jslide.ops.backend import NO_TUNING, current_backend
 from jslide.ops.shards import make_mesh
 from jslide.ops.sparse import PAD
 from jslide.saved.folder import ProcessGroup
+from jslide.saved.packed import expanded
 from jslide.saved.parts import Part
 
 _UNCHANGED = Part("unchanged", {}, {})
@@ -61,6 +62,7 @@ class DeviceBackend:
     @classmethod
     def from_parts(cls, parts: Sequence[Part], settings: Mapping[str, Any], devices: int) -> DeviceBackend:
         """Weights that are on devices stay there. Others are spread over `devices` devices."""
+        parts = list(map(expanded, parts))
         arrays: list[Any] = [array for part in parts for array in part.arrays.values()]
         spread = [
             a.sharding.mesh for a in arrays if hasattr(a, "sharding") and len(a.sharding.device_set) > 1
@@ -142,7 +144,7 @@ class DeviceBackend:
     def _once(self, part: Part, make: Callable[[Part, Any], Any]) -> Any:
         with self._turn, self._lock:
             if part.kind not in self._made:
-                self._made[part.kind] = make(part, self._shards.mesh)
+                self._made[part.kind] = make(expanded(part), self._shards.mesh)
             return self._made[part.kind]
 
     def _run(self, then: Callable[[jax.Array, Any], Any], inputs: Any, columns: int, more: Any = None) -> Any:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.data.batches import network_inputs
 from jslide.inference.requests import Rows
-from jslide.inference.row_index import RowIndex, build_index, checked_rows, dots_with, nearest_rows
+from jslide.inference.row_index import RowIndex, build_index, checked_rows, nearest_rows, query_values
 from jslide.inference.signals.protocol import Evidence, padded_ids
-from jslide.io.matrices import keep_values, make_csr, rows_between
-from jslide.io.parallel import ordered_map
+from jslide.io.matrices import make_csr, offsets_of, row_numbers, row_sizes, rows_at, rows_between
+from jslide.io.parallel import map_blocks
 from jslide.saved.parts import Part, Saved
 
 _PROPOSED, _COMPARED, _POSTINGS = 8, 24, 4096  # for a row, by its words, and again by its subwords
@@ -41,8 +41,16 @@ def label_features_of(saved: Saved) -> csr_matrix | None:
 class TextMatches:
     """For each kind of feature: the cosine of row and label, and the share of the label in the row."""
 
-    def __init__(self, labels: csr_matrix, index: RowIndex, kinds: list[np.ndarray]) -> None:
-        self._labels, self._index, self._kinds = labels, index.checked(labels.shape), kinds
+    def __init__(self, labels: csr_matrix, index: RowIndex, is_subword: np.ndarray | None) -> None:
+        self._labels, self._index, self._kinds = (
+            labels,
+            index.checked(labels.shape),
+            1 + (is_subword is not None),
+        )
+        self._kind_of = np.zeros(labels.shape[1], bool) if is_subword is None else is_subword
+        squares = make_csr(np.square(labels.data), labels.indices, labels.indptr, labels.shape[1])
+        lengths = np.sqrt(squares @ (self._kind_of[:, None] == np.arange(self._kinds)).astype(np.float32))
+        self._lengths = lengths + (lengths == 0)  # [labels, kinds]
 
     @classmethod
     def of(cls, saved: Saved) -> TextMatches | None:
@@ -50,39 +58,42 @@ class TextMatches:
             return None
         arrays, featurizer = saved.needed("label_text").arrays, saved.schema.featurizer
         index = RowIndex(*(np.asarray(arrays[f"index_{name}"]) for name in RowIndex._fields))
-        if featurizer and featurizer.subwords:
-            return cls(labels, index, [~featurizer.is_subword, featurizer.is_subword])
-        return cls(labels, index, [np.ones(labels.shape[1], bool)])
+        return cls(labels, index, featurizer.is_subword if featurizer and featurizer.subwords else None)
 
     def read(self, rows: Rows, backend: Any) -> Evidence:
-        queries = [_only(rows.features, kind) for kind in self._kinds]
+        features, count, kinds = rows.features, len(rows.own), self._kinds
+        groups = kinds * row_numbers(features) + self._kind_of[features.indices]
+        lengths = np.sqrt(np.bincount(groups, np.square(features.data, dtype=np.float64)))
+        values, order = features.data / (lengths + (lengths == 0))[groups], groups.argsort(kind="stable")
+        # In both, each kind of a row's features has length 1. In the second, it is a row of its own.
+        queries = make_csr(values, features.indices, features.indptr, features.shape[1])
+        offsets = offsets_of(np.bincount(groups, minlength=kinds * count))
+        by_kind = make_csr(values[order], features.indices[order], offsets, features.shape[1])
 
         def propose(start: int) -> np.ndarray:
-            parts = (rows_between(each, start, start + _BLOCK_ROWS) for each in queries)
-            found = (
-                nearest_rows(self._index, self._labels, p, _PROPOSED, _POSTINGS, _COMPARED) for p in parts
+            part = rows_between(by_kind, start, start + _BLOCK_ROWS)
+            return padded_ids(
+                nearest_rows(self._index, self._labels, part, _PROPOSED, _POSTINGS, _COMPARED), _PROPOSED
             )
-            return np.hstack([padded_ids(each, _PROPOSED) for each in found])
 
-        def at(some: slice, ids: np.ndarray) -> list[np.ndarray]:
-            labels, offsets = self._labels[ids.ravel()], np.arange(len(ids) + 1) * ids.shape[1]
-            columns = [np.log1p(np.diff(labels.indptr), dtype=np.float32)]
-            for each, kind in zip(queries, self._kinds, strict=True):
-                own, query = _only(labels, kind), rows_between(each, some.start, some.stop)
-                squares, present = (
-                    _with_values(own, np.square(own.data)),
-                    _with_values(query, query.data != 0),
-                )
-                columns += [dots_with(query, own, offsets), dots_with(present, squares, offsets)]
-            return [column.reshape(ids.shape) for column in columns]
+        proposed = np.concatenate(map_blocks(propose, range(0, kinds * count, _BLOCK_ROWS)))
+        return Evidence(
+            proposed.reshape(count, -1),
+            lambda some, ids: self._matches(rows_between(queries, some.start, some.stop), ids),
+        )
 
-        return Evidence(np.concatenate(list(ordered_map(propose, range(0, len(rows.own), _BLOCK_ROWS)))), at)
-
-
-def _only(matrix: csr_matrix, kind: np.ndarray) -> csr_matrix:
-    """With the features of one kind, at length 1."""
-    return network_inputs(keep_values(matrix, kind[matrix.indices], matrix.shape[1]), 1, normalize=True)
-
-
-def _with_values(matrix: csr_matrix, values: np.ndarray) -> csr_matrix:
-    return make_csr(values, matrix.indices, matrix.indptr, matrix.shape[1])
+    def _matches(self, queries: csr_matrix, ids: np.ndarray) -> list[np.ndarray]:
+        labels = rows_at(self._labels, flat := ids.ravel())
+        of_query = query_values(queries, labels, np.arange(len(ids) + 1) * ids.shape[1])
+        (shared,) = of_query.nonzero()
+        pairs, kinds = (
+            labels.indptr.searchsorted(shared, "right") - 1,
+            self._kind_of[labels.indices[shared]].astype(int),
+        )
+        of_label, groups = labels.data[shared] / self._lengths[flat[pairs], kinds], kinds * ids.size + pairs
+        cosines, shares = (
+            np.bincount(groups, of_label * other, self._kinds * ids.size).reshape(-1, *ids.shape)
+            for other in (of_query[shared], of_label)
+        )
+        sizes = np.log1p(row_sizes(labels), dtype=np.float32).reshape(ids.shape)
+        return [sizes, *itertools.chain(*zip(cosines, shares, strict=True))]

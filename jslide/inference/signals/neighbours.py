@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from scipy.sparse import csr_matrix
 
 from jslide.inference.cues import strongest_cues
 from jslide.inference.neighbours import Voters
 from jslide.inference.requests import Rows
-from jslide.inference.row_index import largest
-from jslide.inference.signals.protocol import Evidence, padded_ids
-from jslide.io.matrices import make_csr, unit
+from jslide.inference.signals.protocol import Evidence, leading_ids
+from jslide.inference.tally import Tally
+from jslide.io.matrices import row_numbers, row_sizes, rows_at, unit
 from jslide.saved.parts import Part, Saved
 
 _VOTED, _CUED = 16, 8  # labels that each proposes
@@ -48,40 +47,42 @@ class NeighbourVotes:
         blocks = self._voters.map_nearest(
             lambda some, *given: self._tally(hidden[some], *given), rows.features, backend
         )
-        proposed, of_rows = (np.concatenate([block[n] for block in blocks]) for n in (0, 1))
-        channels = [
-            sparse.vstack(parts, "csr") for parts in zip(*(block[2] for block in blocks), strict=True)
-        ]
+        proposed, of_rows, votes, cues = zip(*blocks, strict=True)
+        sizes, of_row = list(map(len, proposed)), np.concatenate(of_rows, axis=1)
+        voted, cued = Tally.stacked(votes, sizes), Tally.stacked(cues, sizes)
 
         def at(some: slice, ids: np.ndarray) -> list[np.ndarray]:
-            places = np.arange(some.start, some.start + len(ids))[:, None]
-            by_rank, by_network, nearest, cues = (channel[places, ids].toarray() for channel in channels)
-            return [np.sqrt(by_rank), np.sqrt(by_network), nearest**0.125, cues, *of_rows[some].T[:, :, None]]
+            (by_rank, by_network, nearest), (cue,) = voted.at(some, ids), cued.at(some, ids)
+            return [np.sqrt(by_rank), np.sqrt(by_network), nearest**0.125, cue, *of_row[:, some, None]]
 
-        return Evidence(proposed, at)
+        return Evidence(np.concatenate(proposed), at)
 
     def _tally(self, hidden: np.ndarray, queries: csr_matrix, near: csr_matrix) -> Any:
-        """The proposals; each row's soft largest cosine and likely number of labels; each label's votes."""
-        count, sizes = len(hidden), np.diff(near.indptr)
-        row_of = np.arange(count).repeat(sizes)
-        cosines = np.einsum("nd,nd->n", self._vectors[near.indices].astype(np.float32), hidden[row_of])
-        powers = np.exp(_SHARPNESS * (cosines - 1))
-        totals = np.bincount(row_of, powers, count)
-        # The 8th root of a sum of 8th powers is nearly the largest.
-        weights = (
-            near.data / (3 + np.arange(near.nnz) - near.indptr[row_of]),
-            powers / totals[row_of],
-            near.data**8,
+        """The proposals; each row's soft largest cosine and likely number of labels; the votes; the cues."""
+        count, row_of, labels = (
+            len(hidden),
+            row_numbers(near),
+            rows_at(self._voters.rows.labels, near.indices),
         )
-        votes = [
-            make_csr(w, near.indices, near.indptr, near.shape[1]) @ self._voters.rows.labels for w in weights
-        ]
-        cues = strongest_cues(self._voters.cues, queries)
+        cosines = np.vecdot(self._vectors[near.indices].astype(np.float32), hidden[row_of])
+        powers = np.exp(_SHARPNESS * (cosines - 1))
+        totals, sizes = np.bincount(row_of, powers, count), row_sizes(labels)
+        by_rank, by_network = (
+            near.data / (3 + np.arange(len(row_of)) - near.indptr[row_of]),
+            powers / totals[row_of],
+        )
+        # The 8th root of a sum of 8th powers is nearly the largest.
+        weights = np.array([by_rank, by_network, near.data**8]).repeat(sizes, axis=1)
+        votes, cues = (
+            Tally.of(row_of.repeat(sizes), labels.indices, *weights),
+            strongest_cues(self._voters.cues, queries),
+        )
         proposed = [
-            padded_ids(largest(m, n, ordered=False), n) for m, n in ((votes[0], _VOTED), (cues, _CUED))
+            leading_ids(each.matrix(0, count, labels.shape[1]), n)
+            for each, n in ((votes, _VOTED), (cues, _CUED))
         ]
         of_rows = (
-            (1 + np.log(totals + 1e-13) / _SHARPNESS).clip(0),
-            np.log1p(np.asarray(votes[1].sum(axis=1)).ravel()),
+            np.maximum(1 + np.log(totals + 1e-13) / _SHARPNESS, 0),
+            np.log1p(np.bincount(row_of, by_network * sizes, count)),
         )
-        return np.hstack(proposed), np.column_stack(of_rows), [*votes, cues]
+        return np.concatenate(proposed, axis=1), np.array(of_rows), votes, cues

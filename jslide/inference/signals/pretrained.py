@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from scipy import special
 from scipy.sparse import csr_matrix
 
+from jslide.inference.logs import logsumexp
 from jslide.inference.requests import Rows
-from jslide.inference.row_index import checked_rows, largest
-from jslide.inference.signals.protocol import Evidence, padded_ids
-from jslide.io.matrices import make_csr, unit
+from jslide.inference.row_index import checked_rows
+from jslide.inference.signals.protocol import Evidence, leading_ids
+from jslide.inference.tally import Tally
+from jslide.io.matrices import make_csr, merge_columns, row_sizes, rows_at, unit
 from jslide.saved.parts import Part, Saved
 from jslide.saved.transformer import vectors_part
 
@@ -33,13 +33,13 @@ class TextCosines:
     def read(self, rows: Rows, backend: Any) -> Evidence:
         (labels, scale), arrays = map(self._head.config.get, ("labels", "scale")), self._head.arrays
         found = backend.searcher(self._head).score(rows.text_vectors, min(_PROPOSED, labels or 0))
-        totals = special.logsumexp(np.where(found.ids == rows.own[:, None], -1e4, found.logits), axis=1)
+        totals = logsumexp(np.where(found.ids == rows.own[:, None], -1e4, found.logits))
 
         def at(some: slice, ids: np.ndarray) -> list[np.ndarray]:
             logits = scale * (arrays["label_table"][ids] @ rows.text_vectors[some, :, None])[..., 0]
             return [
                 logits,
-                logits - totals[some, None],
+                logits - totals[some],
                 np.log1p(arrays["label_counts"][ids], dtype=np.float32),
             ]
 
@@ -51,8 +51,18 @@ def text_head_part(label_vectors: np.ndarray, scale: float, label_counts: np.nda
 
 
 def text_rows_part(vectors: np.ndarray, labels: csr_matrix) -> Part:
+    import ml_dtypes  # comes with JAX, which a sparse model is served without
+
     arrays = {"labels": labels.indices.copy(), "offsets": labels.indptr.copy()}
     return vectors_part("text_rows", vectors.astype(ml_dtypes.bfloat16), 1.0, **arrays)
+
+
+def moved_text_rows(part: Part, moves: np.ndarray, labels: int) -> Part:
+    """`moves` has each label's new id, or -1."""
+    moved = merge_columns(
+        make_csr(None, part.arrays["labels"], part.arrays["offsets"], len(moves)), moves, labels
+    )
+    return Part(part.kind, part.config, part.arrays | {"labels": moved.indices, "offsets": moved.indptr})
 
 
 class TextNeighbours:
@@ -67,15 +77,16 @@ class TextNeighbours:
         return cls(part, saved.schema.labels) if part and saved.settings.get("neighbours") != 0 else None
 
     def read(self, rows: Rows, backend: Any) -> Evidence:
-        count = min(_NEIGHBOURS, known := self._labels.shape[0])
+        count = min(_NEIGHBOURS, self._labels.shape[0])
         found = backend.searcher(self._part).score(rows.text_vectors, count)
-        cosines, offsets = found.logits.clip(0), np.arange(len(found.ids) + 1) * count
-        weights = cosines / (3 + np.arange(count)), special.softmax(_SHARPNESS * cosines, axis=1), cosines**16
-        votes = [make_csr(w.ravel(), found.ids.ravel(), offsets, known) @ self._labels for w in weights]
+        cosines, labels = found.logits.clip(0), rows_at(self._labels, found.ids.ravel())
+        sharp, sizes = _SHARPNESS * cosines, row_sizes(labels)
+        weights = cosines / (3 + np.arange(count)), np.exp(sharp - logsumexp(sharp)), cosines**16
+        row_of = np.arange(len(cosines)).repeat(count).repeat(sizes)
+        votes = Tally.of(row_of, labels.indices, *(each.ravel().repeat(sizes) for each in weights))
 
         def at(some: slice, ids: np.ndarray) -> list[np.ndarray]:
-            places = np.arange(some.start, some.start + len(ids))[:, None]
-            by_rank, by_cosine, nearest = (channel[places, ids].toarray() for channel in votes)
+            by_rank, by_cosine, nearest = votes.at(some, ids)
             return [np.sqrt(by_rank), np.sqrt(by_cosine), nearest**0.0625, cosines[some, :1]]
 
-        return Evidence(padded_ids(largest(votes[1], _VOTED, ordered=False), _VOTED), at)
+        return Evidence(leading_ids(votes.matrix(1, len(cosines), labels.shape[1]), _VOTED), at)

@@ -9,6 +9,8 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.inference.requests import Rows
+from jslide.inference.row_index import largest
+from jslide.io.matrices import row_sizes
 
 
 class Evidence(NamedTuple):
@@ -26,5 +28,10 @@ class Signal(Protocol):
 def padded_ids(matrix: csr_matrix, width: int) -> np.ndarray:
     """The columns that each row stores, of which it has at most `width`."""
     ids = np.full((matrix.shape[0], width), -1, np.int32)
-    ids[np.arange(width) < np.diff(matrix.indptr)[:, None]] = matrix.indices
+    ids[np.arange(width) < row_sizes(matrix)[:, None]] = matrix.indices
     return ids
+
+
+def leading_ids(matrix: csr_matrix, count: int) -> np.ndarray:
+    """[rows, count]: the columns of each row's largest values, in any order, or -1."""
+    return padded_ids(largest(matrix, count, ordered=False), count)

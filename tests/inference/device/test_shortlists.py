@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 
 from jslide.inference.device.shortlists import NearestCentroids
 from jslide.lsh.tables import query_codes
@@ -30,6 +31,7 @@ def test_centroids_store_each_real_label_once_and_find_the_near_ones():
     assert np.mean([np.isin(wanted, row) for wanted, row in zip(best, found, strict=True)]) > 0.95
 
 
+@pytest.mark.parametrize("make_model", ["jax"], indirect=True)
 def test_a_per_row_model_ranks_what_its_own_buckets_hold(make_model, X, dense_logits, assert_best):
     settings = {"sampler": "per_row", "hash": "wta", "tables": 6, "digits": 2, "bin_size": 4, "threshold": 3}
     model = make_model(Architecture(41, 301, (16,), scale=None), settings=settings | {"bucket_capacity": 64})

@@ -1,0 +1,1 @@
+"""Prediction in NumPy, straight from a sparse network's saved arrays."""
