@@ -14,8 +14,9 @@ demo: $(VENV)/installed-$(EXTRA)
 		--set hidden=128 epochs=5 batch_size=256 active_labels=2048
 	$(BIN)/python -m jslide.predict runs/demo $(DEMO)/test.txt | head || test $$? = 141
 
+# The tests start many commands, and with no bytecode files each would compile the package again.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
 
 # The tests, with the lowest versions that pyproject.toml allows, and then the newest, which need Python 3.12.
 NEWEST_PYTHON ?= python3.12

@@ -1,4 +1,5 @@
 import atexit
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -11,7 +12,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling is most of the suite's time, and its arrays are too small to repay optimised code.
 # The older code generator, which only jaxlib 0.10 still has, takes a third of the time.
 OLDER = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + OLDER)
+# Each core has a worker already, so more threads only spin.
+ONE_THREAD = " --xla_cpu_multi_thread_eigen=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + ONE_THREAD + OLDER)
+for library in ("OPENBLAS", "OMP"):
+    os.environ.setdefault(f"{library}_NUM_THREADS", "1")
+gc.set_threshold(100_000, 20, 100)  # importing and tracing make many objects, and little garbage
 
 # The workers, and the commands that tests start, share what they compile. It lasts for one run of the suite.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -25,6 +31,41 @@ import pytest
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
+# What one worker runs in one go, since a folder's files trace the same programs. The longest start first,
+# which leaves short ones to even out the workers' ends. Any other file is a share of its own.
+SHARES = [
+    "tests/training/test_processes.py",
+    "tests/training/",
+    "tests/nn/",
+    "tests/test_tagging.py",
+    "tests/test_docs.py",
+    "tests/cli/",
+    "tests/lsh/",
+    "tests/inference/",
+    "tests/released/",
+    "tests/test_estimator.py",
+]
+
+
+def share_of(nodeid):
+    return next((share for share in SHARES if nodeid.startswith(share)), nodeid.partition("::")[0])
+
+
+def pytest_collection_modifyitems(items):
+    places = {share: place for place, share in enumerate(SHARES)}
+    items.sort(key=lambda item: places.get(share_of(item.nodeid), len(SHARES)))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByShare(LoadFileScheduling):
+        _split_scope = staticmethod(share_of)
+
+    config.option.loadscopereorder = False  # or it starts with those that have the most tests
+    return ByShare(config, log) if config.option.dist == "loadfile" else None
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
@@ -36,6 +77,12 @@ def quiet_command(monkeypatch):
     """For a command that is run in this process: it leaves JAX's settings alone, and draws no picture."""
     monkeypatch.setattr("jslide.cli.train.prepare_jax", lambda cache: None)
     monkeypatch.setattr("jslide.training.picture.draw", lambda *_: None)
+
+
+@pytest.fixture
+def little_padding(monkeypatch):
+    """Scoring pads each row to 128 entries, which is slow in the suite's unoptimised code."""
+    monkeypatch.setattr("jslide.inference.device.batching._LEAST_ROW_ENTRIES", 8)
 
 
 @pytest.fixture(params=["xla", "kernel"])
@@ -92,6 +139,6 @@ def sparse_rows():
         dense[rows[ids != PAD], ids[ids != PAD]] = values[ids != PAD]
         offsets = np.cumsum([0, *lengths])
         parts = ids.astype(np.int32), values, offsets.astype(np.int32), rows.astype(np.int32)
-        return SparseRows(*map(jax.numpy.asarray, parts)), dense
+        return SparseRows(*jax.device_put(parts)), dense
 
     return make

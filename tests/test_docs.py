@@ -82,6 +82,8 @@ def test_blocks_run_in_order_and_any_failure_counts(last, status, tmp_path):
 def test_a_public_name_s_docstring_describes_its_arguments(name):
     thing = getattr(jslide, name)
     assert inspect.getdoc(thing)
-    if not (inspect.isclass(thing) and issubclass(thing, Exception)):
+    if not callable(thing):  # a ready-made instance, such as `binary_loss`: its class says what it is
+        assert getattr(jslide, type(thing).__name__) is type(thing)
+    elif not (inspect.isclass(thing) and issubclass(thing, Exception)):
         described = set(re.findall(r"(?m)^    \*?(\w+): ", inspect.getdoc(thing)))
         assert set(inspect.signature(thing).parameters) - {"args", "kwargs"} <= described

@@ -1,4 +1,4 @@
-"""Label text, subwords, the ranker and its decisions, from the commands and the library. The text is synthetic."""
+"""Label text, subwords, the ranker and its decisions, from the commands and the library, on made-up text."""
 
 import contextlib
 import csv
@@ -16,6 +16,7 @@ import pytest
 
 import jslide
 from jslide.cli import evaluate, predict, train
+from jslide.training import ranker
 
 RNG = np.random.default_rng(0)
 WORDS = ["".join(RNG.choice(list("abcdefghijklmnop"), 7)) for _ in range(400)]
@@ -50,7 +51,16 @@ def run(command, line):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def optimised_ranker():
+    """Fitting it is the one program that runs for long enough to repay optimised code."""
+    options = ranker.NO_TUNING | {"xla_backend_optimization_level": 2}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ranker, "_train", jax.jit(ranker._train.__wrapped__, compiler_options=options))
+        yield
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, optimised_ranker):
     folder = tmp_path_factory.mktemp("tagging")
     for name, rows in (("train", TRAIN), ("test", TEST)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -33,7 +33,8 @@ def test_a_host_s_only_process_gets_all_its_cards(joined, monkeypatch, environme
 def test_processes_meet_before_they_read_and_say_what_they_await(joined, tmp_path, caplog, quiet_command):
     caplog.set_level("INFO", "jslide")
     (tmp_path / "rows.txt").write_text("0 0:1\n")
-    line = f"--train {tmp_path}/rows.txt --out {tmp_path}/out --coordinator host0:1 --processes 2 --process-index 0"
+    team = "--coordinator host0:1 --processes 2 --process-index 0"
+    line = f"--train {tmp_path}/rows.txt --out {tmp_path}/out {team}"
     with pytest.raises(ConfigError, match="gives 9 labels"):
         train.main([*line.split(), "--set", "labels=9"])
     assert joined and "for 2 processes to meet at host0:1" in caplog.text

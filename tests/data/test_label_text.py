@@ -48,7 +48,8 @@ def words_of(data, schema):
         ("no-suffix", "name\tid\nLeaves\ttea\na vessel\tpot\npours\tjug, large\n"),
         (
             "a.jsonl",
-            '{"tag": "tea", "text": "Leaves"}\n{"tag": "pot", "text": "a vessel"}\n{"tag": "jug, large", "text": "pours"}',
+            '{"tag": "tea", "text": "Leaves"}\n{"tag": "pot", "text": "a vessel"}\n'
+            '{"tag": "jug, large", "text": "pours"}',
         ),
     ],
 )

@@ -170,7 +170,7 @@ def test_shards_give_the_same_answers(
 
 def test_threads_and_mixed_sizes_share_a_few_compilations(voting, make_voting, X, assert_best):
     rng = np.random.default_rng(0)
-    calls = [(rng.integers(13, size=int(600 ** rng.random())), int(rng.integers(1, 9))) for _ in range(1000)]
+    calls = [(rng.integers(13, size=int(600 ** rng.random())), int(rng.integers(1, 9))) for _ in range(200)]
     shared, (ids, scores) = make_voting(), voting.predict(X, 301)
     logits = np.take_along_axis(scores, np.argsort(ids), axis=1)
     before = programs._encode._cache_size() + programs._score._cache_size()

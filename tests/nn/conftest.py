@@ -8,7 +8,7 @@ import pytest
 import jslide
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def dense():
     """A small problem, and its loss in plain JAX on one device. 37 labels divide over no devices."""
     labels, width, rng = 37, 8, np.random.default_rng(0)
@@ -16,7 +16,7 @@ def dense():
     y = rng.integers(0, labels, 16, np.int32)
 
     def head(**options):
-        """Its Adam has a large epsilon, so that a step shows the size of the gradient, and not just its sign."""
+        """Its Adam has a large epsilon, so that a step shows the gradient's size, and not just its sign."""
         made = jslide.SampledHead(
             labels, width, jslide.RowAdam(1.0, b1=0, b2=0, eps=1.0), rngs=jax.random.key(0), **options
         )
@@ -24,6 +24,7 @@ def dense():
             made.table.load(table)
         return made
 
+    @jax.jit
     def logits(hidden, table, scale=12.0):
         units = [v / jnp.linalg.norm(v, axis=1, keepdims=True) for v in (hidden, table)]
         return scale * jnp.dot(units[0], units[1].T, precision="highest")
@@ -43,6 +44,8 @@ def dense():
         moved = table - np.asarray(head.table.weights.get_value())[:labels]
         assert_close(moved, gradient / (np.abs(gradient) + 1))
 
+    for shared in (x, kernel, table, y):
+        shared.flags.writeable = False
     value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(kernel, table)
     value, (kernel_grad, table_grad) = jax.device_get((value, gradients))
     return SimpleNamespace(**locals())

@@ -6,11 +6,12 @@ import pytest
 from flax import nnx
 
 import jslide
-from jslide.nn.row_grad import to_dense
+from jslide.nn import row_grad
 
 FEATURES = np.random.default_rng(1).normal(size=(37, 3)).astype(np.float32)
 TOWER = np.random.default_rng(2).normal(size=(3, 8)).astype(np.float32)
 PER_ROW = jslide.PerRowSampler(37, jslide.SimHash(1, 2), 4, capacity=37, min_active=37)
+to_dense = jax.jit(row_grad.to_dense, static_argnums=0)
 
 
 def tower(kernel=TOWER):

@@ -26,14 +26,14 @@ def test_with_every_row_touched_it_is_optax_s_adam(backend, b1, decay, shape):
         else optax.adam(SCHEDULE, b1, 0.99, 1e-6)
     )
     table = dense = expected = rng.normal(size=shape).astype(np.float32)
-    state, dense_state, their_state = ours.init(table), ours.init(table), theirs.init(table)
+    state, dense_state, their_state = jax.jit(lambda t: (ours.init(t), ours.init(t), theirs.init(t)))(table)
     for _ in range(3):
         gradient, ids = rng.normal(size=shape).astype(np.float32), rng.permutation(shape[0]).astype(np.int32)
         table, state = step(ours, table, state, RowGrad(ids, gradient[ids]))
         dense, dense_state = step(ours, dense, dense_state, gradient)
         with jax.numpy_dtype_promotion("standard"):
             updates, their_state = jax.jit(theirs.update)(gradient, their_state, expected)
-        expected = expected + updates
+        expected = expected + np.asarray(updates)
     np.testing.assert_allclose(table, expected, atol=1e-5)
     np.testing.assert_allclose(dense, expected, atol=1e-5)
     assert len(state.moments) == (2 if b1 else 1)
@@ -41,24 +41,26 @@ def test_with_every_row_touched_it_is_optax_s_adam(backend, b1, decay, shape):
 
 @pytest.mark.parametrize("second_moment", ["element", "row"])
 def test_untouched_rows_and_their_moments_do_not_change(backend, second_moment):
-    adam, table = RowAdam(0.1, weight_decay=0.5, second_moment=second_moment), jnp.ones((6, 5))
-    table, state = step(adam, table, adam.init(table), RowGrad(jnp.arange(6), jnp.ones((6, 5))))
-    values = jnp.ones((6, 5)).at[1].set(jnp.nan)
-    after, later = step(adam, table, state, RowGrad(jnp.array([4, PAD, 1, PAD, PAD, PAD]), values))
+    adam, ones = RowAdam(0.1, weight_decay=0.5, second_moment=second_moment), np.ones((6, 5), np.float32)
+    table, state = step(adam, ones, adam.init(ones), RowGrad(np.arange(6), ones))
+    values = ones.copy()
+    values[1] = np.nan
+    after, later = step(adam, table, state, RowGrad(np.array([4, PAD, 1, PAD, PAD, PAD]), values))
     for old, new in zip((table, *state.moments), (after, *later.moments), strict=True):
         assert np.flatnonzero((np.asarray(old) != np.asarray(new)).any(axis=1)).tolist() == [1, 4]
         assert np.isfinite(new).all()
 
 
 def test_a_gradient_by_directions_updates_as_autodiff_s_does(backend):
-    adam, ids = RowAdam(0.1, eps=1.0), jnp.array([4, PAD, 1])  # a large eps lets the gradient's size show
+    adam, ids = RowAdam(0.1, eps=1.0), np.array([4, PAD, 1])  # a large eps lets the gradient's size show
     table, upstream = np.random.default_rng(0).normal(size=(2, 6, 130)).astype(np.float32)
-    exact = jax.grad(lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True) * upstream).sum())(table)
+    by_autodiff = jax.grad(lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True) * upstream).sum())
+    exact = np.asarray(jax.jit(by_autodiff)(table))
     found, expected = (
         jax.jit(optim.apply_rows, static_argnums=0)(adam, table, adam.init(table), gradient)
         for gradient in (
-            RowGrad(ids, None, by_direction=jnp.asarray(upstream)[ids]),
-            RowGrad(ids, exact[ids]),
+            RowGrad(ids, None, by_direction=upstream.take(ids, axis=0, mode="clip")),
+            RowGrad(ids, exact.take(ids, axis=0, mode="clip")),
         )
     )
     chex.assert_trees_all_close(found, expected, atol=1e-6)
@@ -84,7 +86,7 @@ def test_merged_gradients_add_up_under_distinct_ids(backend):
         4, first, RowGrad(jnp.array([3, 3]), jnp.array([[4.0], [8.0]]))
     )
     assert sorted(merged.ids.tolist())[:3] == [0, 3, PAD]
-    assert to_dense(4, merged)[:, 0].tolist() == [2, 0, 0, 13]
+    assert np.ravel(jax.jit(to_dense, static_argnums=0)(4, merged)).tolist() == [2, 0, 0, 13]
 
 
 @pytest.mark.parametrize(("second_moment", "dtype"), [("element", jnp.float32), ("row", jnp.bfloat16)])

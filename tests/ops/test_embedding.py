@@ -26,7 +26,8 @@ def test_the_gradient_names_each_touched_row_once(backend, sparse_rows, lengths,
     assert (
         sorted(i for i in gradient.ids.tolist() if i < features) == np.flatnonzero(dense.any(axis=0)).tolist()
     )
-    np.testing.assert_allclose(to_dense(features, gradient), dense.T @ upstream, atol=1e-5)
+    found = jax.jit(to_dense, static_argnums=0)(features, gradient)
+    np.testing.assert_allclose(found, dense.T @ upstream, atol=1e-5)
 
 
 def test_lowers_for_cuda(lower_for_cuda, sparse_rows):

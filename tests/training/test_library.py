@@ -111,7 +111,7 @@ def test_a_convolutional_encoder_trains_on_two_devices_and_resumes_after_a_kill(
     command = [sys.executable, "-c", CONVOLUTION + "fit(sys.argv[1], checkpoint_seconds=1e-6)", tmp_path]
     with subprocess.Popen(command, cwd=ROOT, env=os.environ) as process:
         while max(checkpoint_numbers(tmp_path), default=0) < 7 and process.poll() is None:
-            time.sleep(0.001)
+            time.sleep(0.01)
         process.kill()
     assert process.returncode == -signal.SIGKILL
     with pytest.raises(jslide.ConfigError, match="epochs = 12, and now 13"):

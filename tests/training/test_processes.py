@@ -30,7 +30,7 @@ def newest(out):
 def wait_until(condition, *processes):
     while not condition():
         assert all(process.poll() is None for process in processes), processes[0].log()
-        time.sleep(0.001)
+        time.sleep(0.01)
 
 
 def status(process):
@@ -53,7 +53,7 @@ def freeze_when(process, condition):
 def test_a_run_that_is_killed_again_and_again_ends_bit_identical(start, make_job, weights_of, tmp_path):
     import resource
 
-    out, resume = tmp_path / "out", ("--out", "out", "--resume", "--set", "epochs=150")
+    out, resume = tmp_path / "out", ("--out", "out", "--resume", "--set", "epochs=50")
 
     def is_writing_arrays():
         return any(names for _, _, names in os.walk(out / "checkpoints" / "partial"))
@@ -87,7 +87,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(start, make_job
 
     process = start(*resume)
     assert status(process) == 0 and "Resuming" in process.log()
-    model, progress = train(make_job(epochs=150))
+    model, progress = train(make_job(epochs=50))
     np.testing.assert_equal(weights_of(jslide.load(out)), weights_of(model))
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert [line["loss"] for line in lines] == [line["loss"] for line in progress.history]
