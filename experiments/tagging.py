@@ -63,16 +63,18 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="a folder for the models")
     given = parser.parse_args()
     for case, seed in ((case, seed) for case in given.cases or CASES for seed in given.seeds):
-        with tempfile.TemporaryDirectory() as out:
+        with tempfile.TemporaryDirectory() as scratch:
+            out = str(given.keep / f"{case}-{seed}") if given.keep else scratch
             began, words = time.perf_counter(), [word.format(given.data) for word in CASES[case].split()]
             result = command("train", *words, "--out", out, "--set", f"seed={seed}", *given.set)
             line = {"case": case, "seed": seed, "settings": given.set} | {key: result[key] for key in METRICS}
             line["unseen_recall@5"] = result["by_training_rows"].get("0", {}).get("recall@5")
             line |= {
                 "seconds": round(time.perf_counter() - began, 1),
-                "train_seconds": result["train_seconds"],
+                **{key: value for key, value in result.items() if key.endswith("_seconds")},
             }
             line |= (
                 decisions(out, given.data / "debtags" / "test.jsonl") if case.startswith("debtags") else {}

@@ -8,19 +8,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jslide.errors import ConfigError, DataError
+from jslide.lsh.cross_polytope import CrossPolytope
 from jslide.lsh.family import HashFamily
-from jslide.lsh.simhash import SimHash
 from jslide.lsh.tables import Tables, build_tables, query_codes
 from jslide.ops import noise
-from jslide.ops.backend import NO_TUNING, matmul_dtype
+from jslide.ops.backend import matmul_dtype
 from jslide.ops.gather_dot import gather_dot
 from jslide.ops.label_vectors import LabelVectors, directions
 from jslide.ops.sparse import PAD
 from jslide.ops.top_k import best_labels
 
-_TABLES, _BUCKET_CAPACITY = 32, 64
+_BUCKET_CAPACITY = 64
 _CARD_ROWS, _CPU_ROWS = 4096, 256  # searched at once
 _CENTRE_ROWS = 4096
 # From so many labels the tables are the faster, as experiments/mining.py measures it.
@@ -50,7 +51,7 @@ def mine_negatives(
         method: "exact" scores every label. "tables" hashes the labels, and scores those in a row's buckets.
             "auto" takes the faster for so many labels.
         key: For the hash functions. Another key finds other labels.
-        family: Replaces the default `SimHash`, whose buckets are about half full.
+        family: Replaces the default, cross-polytope hashing. A bucket holds 64 labels.
 
     Returns:
         [rows, k] int32, nearest first, with -1 where too few were found.
@@ -61,7 +62,7 @@ def mine_negatives(
     """
     if method not in ("auto", "tables", "exact") or k < 1:
         raise ConfigError(f"method must be auto, tables or exact, and k at least 1; got {method!r} and {k}.")
-    shapes = [jnp.shape(x) for x in (hidden, label_vectors, targets)]
+    shapes = [np.shape(x) for x in (hidden, label_vectors, targets)]
     if len(shapes[0]) != 2 or shapes[0][1:] != shapes[1][1:] or shapes[0][:1] != shapes[2][:1]:
         raise DataError(f"the shapes must be [rows, width], [labels, width] and [rows, ...]; got {shapes}.")
     labels = len(label_vectors)
@@ -73,8 +74,10 @@ def mine_negatives(
     return _mine(hidden, label_vectors, targets, jax.random.key(0) if key is None else key, k, family)
 
 
-def default_family(labels: int) -> SimHash:
-    return SimHash(_TABLES, max(1, round(math.log2(2 * labels / _BUCKET_CAPACITY))))
+def default_family(labels: int) -> HashFamily:
+    """Buckets are half full. More of them part more near vectors, so the tables grow to keep the recall."""
+    tables = max(math.ceil(labels**0.36 / 4), 8)
+    return CrossPolytope(tables, math.ceil(math.sqrt(2 * labels / _BUCKET_CAPACITY) / 2))
 
 
 def hash_labels(family: HashFamily, key: jax.Array, table: jax.Array, hidden: jax.Array) -> Tables:
@@ -92,7 +95,7 @@ def bucket_union(family: HashFamily, tables: Tables, hidden: jax.Array) -> jax.A
     return tables.slots[jnp.arange(family.tables)[None], codes].reshape(len(hidden), -1)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5), compiler_options=NO_TUNING)
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def _mine(
     hidden: jax.Array,
     vectors: jax.Array,

@@ -25,7 +25,8 @@ from jslide.training import memory
 logger = logging.getLogger("jslide")
 
 _TUNED_TOKENS = 128  # a row's start says most, and a step's cost grows with the rest
-_BATCH_SIZE, _EPOCHS, _LEAST_STEPS, _RATE = 256, 6, 60, 1e-4
+_BATCH_SIZE, _EPOCHS, _LEAST_STEPS, _RATE = 256, 6, 60, 3e-4
+_USUAL_WIDTH = 384  # for that rate. Wider encoders are commonly tuned at a few times 1e-5
 _NEGATIVES_A_ROW, _FREE_NEGATIVES = 2, 8192  # a step has the first if each costs a pass of the encoder
 _COPIES = 5  # of the weights: they, their gradient, two moments, and the best so far
 _SPARE = 1.1  # room for active labels whose texts are longer than usual
@@ -97,7 +98,9 @@ class EncoderPlan:
         lengths, counts = np.diff(self.label_tokens.indptr), column_counts(self.labels)
         usual = max(lengths.mean(), lengths @ counts / counts.sum())
         capacity = math.ceil(max(_SPARE * usual, 4) * self.slots / 64) * 64
-        return Sizes(max(int(np.diff(self.tokens.indptr).max()), 1), int(lengths.max()), capacity)
+        # Attention pads every label to the longest, so in training the longest hundredth lose their ends.
+        longest = math.ceil(np.quantile(lengths[lengths > 0], 0.99)) if lengths.any() else 0
+        return Sizes(max(int(np.diff(self.tokens.indptr).max()), 1), longest, capacity)
 
     @property
     def step_tokens(self) -> int:
@@ -130,6 +133,7 @@ class EncoderPlan:
             plan = self._with(encoder_batch_size=plan.batch_size // 2)
         epochs = max(_EPOCHS, math.ceil(_LEAST_STEPS * plan.batch_size / len(self.rows)))
         rate = _RATE * min(plan.batch_size / _BATCH_SIZE, 1) ** 0.5
+        rate *= min(_USUAL_WIDTH / self.pretrained.config["width"], 1) ** 2
         return plan._with(
             encoder_epochs=config.encoder_epochs or config.epochs or epochs,
             encoder_learning_rate=config.encoder_learning_rate or float(f"{rate:.2g}"),
