@@ -42,6 +42,7 @@ SHARES = [
     "tests/cli/",
     "tests/lsh/",
     "tests/inference/",
+    "tests/serving/",
     "tests/released/",
     "tests/test_estimator.py",
 ]

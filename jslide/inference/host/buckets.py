@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jslide.inference.host.labels import LabelTable, best_of, float_rows, slices
+from jslide.inference.host.labels import LabelTable, best_of, float_rows, slices, top_k
 from jslide.io.matrices import make_csr, offsets_of, spans, unit
 from jslide.saved.parts import Part
 
 KIND = "label_buckets"
 # A query costs its buckets plus its reads, so both are set in proportion to the root of the labels.
-_BUCKETS_PER_ROOT, _READS_PER_ROOT = 8, 16
+_BUCKETS_PER_ROOT, _READS_PER_ROOT = 8, 8
 _LEAST_BUCKET, _LEAST_READS, _READS_EACH = 40, 1024, 32
 _ROUNDS, _SAMPLES_PER_BUCKET = 2, 16
 _BLOCK_VALUES = 1 << 22
@@ -74,26 +74,55 @@ class LabelBuckets(NamedTuple):
         if reads >= len(table):
             return table.scan(queries, k, total=False)[:2]
         blocks = slices(len(queries), max(2 * _BLOCK_VALUES // reads, 1))
-        ids, logits = zip(
-            *(best_of(*self._read(table, queries[some], reads), k) for some in blocks), strict=True
-        )
+        ids, logits = zip(*(self._best(table, queries[some], k, reads) for some in blocks), strict=True)
         return np.concatenate(ids), np.concatenate(logits)
 
-    def _read(self, table: LabelTable, queries: np.ndarray, reads: int) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and logits [queries, reads], from the most promising bucket on. The last is cut short."""
-        ranked = (-(queries @ self.means.T + self.shifts)).argsort(axis=1)
-        sizes = np.diff(self.offsets)[ranked]
-        sizes = np.minimum(sizes, reads + sizes - sizes.cumsum(axis=1))
-        rows, ranks = np.nonzero(sizes > 0)
-        buckets, sizes = ranked[rows, ranks], sizes[rows, ranks]
-        places, starts = spans(self.offsets[buckets], sizes)
-        ids = self.labels[places].reshape(len(queries), reads)
+    def _best(
+        self, table: LabelTable, queries: np.ndarray, k: int, reads: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A query reads whole buckets, the most promising first, until it has its share."""
+        # Enough to fill the share even from buckets of a quarter of the mean size.
+        buckets, _ = top_k(
+            queries @ self.means.T + self.shifts, max(4 * reads * len(self.means) // len(table), k)
+        )
+        sizes = self.offsets[buckets + 1] - self.offsets[buckets]
+        sizes[sizes.cumsum(axis=1) - sizes >= reads] = 0
         if len(queries) < _SHARING_ROWS:
-            return ids, table.logits_at(queries, ids)
-        dots, order = np.empty(ids.size, np.float32), buckets.argsort()
-        for visits in np.split(order, np.flatnonzero(np.diff(buckets[order])) + 1):
-            depths, first = np.arange(sizes[visits].max()), self.offsets[buckets[visits[0]]]
-            products = queries[rows[visits]] @ float_rows(table.table, self.labels[first + depths]).T
-            is_read = depths < sizes[visits, None]
-            dots[(starts[visits, None] + depths)[is_read]] = products[is_read]
-        return ids, table.as_logits(dots.reshape(ids.shape), ids)
+            ids = _gathered(self.labels, self.offsets[buckets], sizes, -1, k)
+            return best_of(ids, table.logits_at(queries, ids), k)
+        logits, starts, peaks = self._shared_logits(table, queries, buckets, sizes)
+        # The best k labels lie in the k buckets with the highest peaks.
+        leading = np.arange(len(queries))[:, None], top_k(peaks, k)[0]
+        ids = _gathered(self.labels, self.offsets[buckets[leading]], sizes[leading], -1, k)
+        return best_of(ids, _gathered(logits, starts[leading], sizes[leading], -np.inf, k), k)
+
+    def _shared_logits(
+        self, table: LabelTable, queries: np.ndarray, buckets: np.ndarray, sizes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """All that are read, by one product a bucket; and where each bucket's start, and their largest."""
+        rows, ranks = sizes.nonzero()
+        order = buckets[rows, ranks].argsort()
+        visits = rows[order], ranks[order]
+        read, firsts = np.unique(buckets[visits], return_index=True)
+        members = (self.labels[self.offsets[bucket] : self.offsets[bucket + 1]] for bucket in read)
+        pairs = zip(members, np.split(visits[0], firsts[1:]), strict=True)
+        logits = np.concatenate(
+            [
+                table.as_logits(queries[own] @ float_rows(table.table, ids).T, ids).ravel()
+                for ids, own in pairs
+            ]
+        )
+        starts, peaks = np.zeros_like(sizes), np.full(sizes.shape, -np.inf, np.float32)
+        starts[visits] = offsets_of(sizes[visits])[:-1]
+        peaks[visits] = np.maximum.reduceat(logits, starts[visits])
+        return logits, starts, peaks
+
+
+def _gathered(
+    values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, padding: float, least: int
+) -> np.ndarray:
+    """Each row's spans [rows, n] of `values`, end to end, in at least `least` columns."""
+    totals = sizes.sum(axis=1, keepdims=True)
+    found = np.full((len(sizes), max(totals.max(), least)), padding, values.dtype)
+    found[np.arange(found.shape[1]) < totals] = values[spans(starts.ravel(), sizes.ravel())[0]]
+    return found
