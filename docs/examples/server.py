@@ -22,7 +22,7 @@ SIGNALS = {signal.SIGHUP, signal.SIGTERM, signal.SIGINT}
 
 
 class Handler(BaseHTTPRequestHandler):
-    model: "jslide.Model"  # as text, or it would be imported now, before the signals are blocked
+    model: "jslide.Model"  # quoted, so that no library starts a thread before the signals are blocked
     timeout = 10  # seconds that a silent client may hold a worker
 
     def do_POST(self) -> None:

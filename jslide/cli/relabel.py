@@ -42,6 +42,9 @@ def main(argv: list[str] | None = None) -> None:
         raise faults[0]
     renamed = read_renames(arguments.rename, schema) if arguments.rename else {}
     added = _read_added(arguments.add, schema) if arguments.add else {}
+    for path, labels in ((arguments.remove, removed), (arguments.rename, renamed)):
+        if path and not labels:
+            logger.warning(f"{path} has no labels, and so changes nothing.")
     if added and saved.part("transformer"):
         prepare_jax()
     model = from_saved(saved).relabel(added, removed, renamed)

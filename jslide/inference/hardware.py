@@ -20,6 +20,8 @@ def has_accelerator() -> bool:
     """Whether JAX would run on anything but the CPU."""
     if asked := os.environ.get("JAX_PLATFORMS") or os.environ.get("JAX_PLATFORM_NAME"):
         return not asked.startswith("cpu")
+    if _is_running():
+        return sys.modules["jax"].default_backend() != "cpu"
     is_visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
     has_card = (is_visible and has_nvidia_card()) or os.path.exists("/dev/kfd")  # the second is AMD's
     return importlib.util.find_spec("jax_plugins" if has_card else "libtpu") is not None
@@ -34,10 +36,14 @@ def check_not_forked() -> None:
         )
 
 
+def _is_running() -> bool:
+    """JAX has no public way to ask without starting it."""
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+
+
 def _before_fork() -> None:
     global _was_running
-    bridge = sys.modules.get("jax._src.xla_bridge")  # JAX has no public way to ask without starting it
-    _was_running = bool(getattr(bridge, "_backends", None))
+    _was_running = _is_running()
 
 
 def _in_child() -> None:

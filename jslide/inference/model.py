@@ -478,9 +478,8 @@ class Model:
                 tokens = self._tokenizer.encode(given.texts[start : start + step])[0]
                 vectors = self._backend.embed(self._saved.needed("transformer"), tokens)
             inputs = network_inputs(part, **scaling.config) if scaling else vectors
-            yield Rows(
-                part, inputs, own[some], None if banned is None else rows_at(banned, some), some, vectors
-            )
+            own_banned = None if banned is None else rows_at(banned, some)
+            yield Rows(part, inputs, own[some], own_banned, some, vectors)
 
     def _only(self, only: Any) -> Only | None:
         if only is None:

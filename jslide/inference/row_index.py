@@ -162,19 +162,15 @@ def _partial_cosines(
 ) -> csr_matrix:
     """[queries, places]: what the postings that each query reads add up to."""
     at, ends = spans(starts, reads)
-    shares, places, (count, width) = (
-        index.shares.take(at),
-        index.places.take(at),
-        (queries.shape[0], len(index.order)),
-    )
+    shares, places = index.shares.take(at), index.places.take(at)
+    count, width = queries.shape[0], len(index.order)
     if count * width > _BLOCK_VALUES // 8:
         heads = make_csr(shares, places, ends, width)
         return make_csr(np.abs(queries.data), np.arange(queries.nnz), queries.indptr, queries.nnz) @ heads
     # The same product, where setting up SciPy's would take longer than adding into a dense array.
     sums, firsts = np.zeros(count * width, np.float32), np.arange(count + 1) * width
-    np.add.at(
-        sums, firsts[row_numbers(queries)].repeat(reads) + places, np.abs(queries.data).repeat(reads) * shares
-    )
+    own = firsts[row_numbers(queries)].repeat(reads)
+    np.add.at(sums, own + places, np.abs(queries.data).repeat(reads) * shares)
     (cells,) = (sums > 0).nonzero()
     return make_csr(sums[cells], cells.astype(np.int32) % width, cells.searchsorted(firsts), width)
 
@@ -240,14 +236,10 @@ def _cosines(
     dots = np.empty(len(found), np.float32)
     for start, stop in itertools.pairwise(sorted(cuts)):
         own = slice(offsets[start], offsets[stop])
-        part = rows_at(rows, found[own])
-        factors = query_values(
-            rows_between(weighted, start, stop), part, offsets[start : stop + 1] - own.start
-        )
-        dots[own] = (
-            make_csr(_roots(part.data), np.arange(size := len(factors), dtype=np.int32), part.indptr, size)
-            @ factors
-        )
+        part, asking = rows_at(rows, found[own]), rows_between(weighted, start, stop)
+        factors = query_values(asking, part, offsets[start : stop + 1] - own.start)
+        roots = make_csr(_roots(part.data), np.arange(part.nnz, dtype=np.int32), part.indptr, part.nnz)
+        dots[own] = roots @ factors
     return np.minimum(dots / index.lengths[found], 1)
 
 

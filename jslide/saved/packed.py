@@ -31,10 +31,8 @@ class ByteTable:
     def of(cls, table: Any, is_kept: np.ndarray | None = None) -> ByteTable:
         """Rows that `is_kept` does not mark become zeros."""
         wanted = np.arange(len(table)) if is_kept is None else np.flatnonzero(is_kept)
-        codes, scales = (
-            np.zeros((1 + len(wanted), table.shape[1]), np.int8),
-            np.zeros(1 + len(wanted), np.float32),
-        )
+        codes = np.zeros((1 + len(wanted), table.shape[1]), np.int8)
+        scales = np.zeros(len(codes), np.float32)
         places, stored = np.zeros(len(table), np.int32), 1
         for start in range(0, len(wanted), step := max(_BLOCK_VALUES // table.shape[1], 1)):
             rows = table[ids := wanted[start : start + step]].astype(np.float32)

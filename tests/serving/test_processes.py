@@ -107,6 +107,7 @@ def test_after_a_fork_numpy_answers_and_jax_refuses(model, monkeypatch):
 )
 def test_jax_is_started_only_for_a_card_that_it_can_use(monkeypatch, given, card, installed, wanted):
     monkeypatch.setattr(os, "environ", given)
+    monkeypatch.setattr(hardware, "_is_running", lambda: False)
     monkeypatch.setattr(hardware, "has_nvidia_card", lambda: card)
     monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: name == installed or None)
     assert hardware.has_accelerator() == wanted

@@ -42,11 +42,8 @@ class TextMatches:
     """For each kind of feature: the cosine of row and label, and the share of the label in the row."""
 
     def __init__(self, labels: csr_matrix, index: RowIndex, is_subword: np.ndarray | None) -> None:
-        self._labels, self._index, self._kinds = (
-            labels,
-            index.checked(labels.shape),
-            1 + (is_subword is not None),
-        )
+        self._labels, self._index = labels, index.checked(labels.shape)
+        self._kinds = 1 if is_subword is None else 2
         self._kind_of = np.zeros(labels.shape[1], bool) if is_subword is None else is_subword
         squares = make_csr(np.square(labels.data), labels.indices, labels.indptr, labels.shape[1])
         lengths = np.sqrt(squares @ (self._kind_of[:, None] == np.arange(self._kinds)).astype(np.float32))
@@ -72,9 +69,8 @@ class TextMatches:
 
         def propose(start: int) -> np.ndarray:
             part = rows_between(by_kind, start, start + _BLOCK_ROWS)
-            return padded_ids(
-                nearest_rows(self._index, self._labels, part, _PROPOSED, _POSTINGS, _COMPARED), _PROPOSED
-            )
+            found = nearest_rows(self._index, self._labels, part, _PROPOSED, _POSTINGS, _COMPARED)
+            return padded_ids(found, _PROPOSED)
 
         proposed = np.concatenate(map_blocks(propose, range(0, kinds * count, _BLOCK_ROWS)))
         return Evidence(
@@ -86,10 +82,8 @@ class TextMatches:
         labels = rows_at(self._labels, flat := ids.ravel())
         of_query = query_values(queries, labels, np.arange(len(ids) + 1) * ids.shape[1])
         (shared,) = of_query.nonzero()
-        pairs, kinds = (
-            labels.indptr.searchsorted(shared, "right") - 1,
-            self._kind_of[labels.indices[shared]].astype(int),
-        )
+        pairs = labels.indptr.searchsorted(shared, "right") - 1  # of row and label, that each is from
+        kinds = self._kind_of[labels.indices[shared]].astype(int)
         of_label, groups = labels.data[shared] / self._lengths[flat[pairs], kinds], kinds * ids.size + pairs
         cosines, shares = (
             np.bincount(groups, of_label * other, self._kinds * ids.size).reshape(-1, *ids.shape)

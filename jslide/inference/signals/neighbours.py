@@ -59,24 +59,17 @@ class NeighbourVotes:
 
     def _tally(self, hidden: np.ndarray, queries: csr_matrix, near: csr_matrix) -> Any:
         """The proposals; each row's soft largest cosine and likely number of labels; the votes; the cues."""
-        count, row_of, labels = (
-            len(hidden),
-            row_numbers(near),
-            rows_at(self._voters.rows.labels, near.indices),
-        )
+        count, row_of = len(hidden), row_numbers(near)
+        labels = rows_at(self._voters.rows.labels, near.indices)
         cosines = np.vecdot(self._vectors[near.indices].astype(np.float32), hidden[row_of])
         powers = np.exp(_SHARPNESS * (cosines - 1))
         totals, sizes = np.bincount(row_of, powers, count), row_sizes(labels)
-        by_rank, by_network = (
-            near.data / (3 + np.arange(len(row_of)) - near.indptr[row_of]),
-            powers / totals[row_of],
-        )
+        by_rank = near.data / (3 + np.arange(len(row_of)) - near.indptr[row_of])
+        by_network = powers / totals[row_of]
         # The 8th root of a sum of 8th powers is nearly the largest.
         weights = np.array([by_rank, by_network, near.data**8]).repeat(sizes, axis=1)
-        votes, cues = (
-            Tally.of(row_of.repeat(sizes), labels.indices, *weights),
-            strongest_cues(self._voters.cues, queries),
-        )
+        votes = Tally.of(row_of.repeat(sizes), labels.indices, *weights)
+        cues = strongest_cues(self._voters.cues, queries)
         proposed = [
             leading_ids(each.matrix(0, count, labels.shape[1]), n)
             for each, n in ((votes, _VOTED), (cues, _CUED))
