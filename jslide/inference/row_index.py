@@ -229,7 +229,7 @@ def _cosines(
 ) -> np.ndarray:
     """Of each query with its rows among `found`. All may find one long row, so few are copied at once."""
     totals = offsets_of(rows.indptr[found + 1] - rows.indptr[found])[offsets]
-    cuts = {0, *totals.searchsorted(np.arange(0, totals[-1], 4 * _BLOCK_VALUES)).tolist(), len(totals) - 1}
+    cuts = {0, *totals.searchsorted(np.arange(0, totals[-1], _BLOCK_VALUES)).tolist(), len(totals) - 1}
     weighted = make_csr(
         queries.data * index.weights[queries.indices], queries.indices, queries.indptr, queries.shape[1]
     )
