@@ -32,7 +32,8 @@ def run(folder: Path, samplers: list[str], seeds: int, settings: dict[str, Any])
     import jax
 
     from jslide.inference.metrics import evaluate
-    from jslide.training.job import Job, train
+    from jslide.training.job import Job
+    from jslide.training.stages import train
 
     data, schema, test = read_folder(folder)
     for sampler in samplers:

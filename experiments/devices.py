@@ -24,7 +24,8 @@ from jslide.inference.metrics import evaluate
 from jslide.training import memory
 from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.job import Job, train
+from jslide.training.job import Job
+from jslide.training.stages import train
 
 
 def state_bytes(config: Config, data: Dataset) -> int:

@@ -31,7 +31,8 @@ from jslide.inference.neighbours import keep_rows
 from jslide.io.matrices import with_width
 from jslide.saved.folder import read_model
 from jslide.saved.parts import Saved
-from jslide.training.job import Job, train
+from jslide.training.job import Job
+from jslide.training.stages import train
 
 
 def renumbered(data: Dataset, test: Dataset, seed: int, share: float) -> tuple[Dataset, Dataset, int]:

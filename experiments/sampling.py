@@ -25,7 +25,8 @@ from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.inference.metrics import evaluate
 from jslide.training.blueprint import Blueprint
-from jslide.training.job import Job, train
+from jslide.training.job import Job
+from jslide.training.stages import train
 
 _BATCHES = 8
 

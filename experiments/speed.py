@@ -42,7 +42,7 @@ from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
 from jslide.training.engine import Engine
 from jslide.training.feed import BatchLayout, Examples, Feeder
-from jslide.training.job import start_engine
+from jslide.training.stages import start_engine
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 WINDOWS = 4  # timed apart, so that a stall of the host can be told from a slow step
@@ -191,7 +191,8 @@ def own_loop(case: Case, data: Dataset, seconds: float) -> float:
     feeder = Feeder(layout, examples, ONE_SHARD, 0, resident=True)
     epoch = feeder.shuffle(np.arange(data.labels.shape[0]), 0)
     feed = feeder.timed(feeder.feed(epoch, range(epoch.steps)), epoch, 0, (1, 1))
-    batches = [jax.jit(layout.batch)(feed, step % epoch.steps)[0][:2] for step in range(period)]
+    batch = jax.jit(layout.batch)
+    batches = [batch(feed, step % epoch.steps)[0][:2] for step in range(period)]
 
     @jax.jit(donate_argnames=("words", "head"))
     def step(words: Any, head: Any, x: Any, y: Any) -> Any:

@@ -31,9 +31,10 @@ from jslide.data.batches import network_inputs
 from jslide.training import validation
 from jslide.training.defaults import resolve
 from jslide.training.feed import Examples
-from jslide.training.job import Job, start_engine, train
+from jslide.training.job import Job
 from jslide.training.loop import epoch_rates
 from jslide.training.progress import Progress
+from jslide.training.stages import start_engine, train
 
 COMPARED = ("full", "lsh")
 

@@ -99,7 +99,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
             init_from: A fitted classifier, a `Model` or its folder to start from, as `--init-from` does.
         """
         from jslide.training.in_memory import make_job
-        from jslide.training.job import train
+        from jslide.training.stages import train
 
         labels, form = read_labels(y)
         self._check_threshold(form)

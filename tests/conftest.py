@@ -37,6 +37,7 @@ SHARES = [
     "tests/training/test_processes.py",
     "tests/training/",
     "tests/nn/",
+    "tests/encoders/",
     "tests/test_tagging.py",
     "tests/test_docs.py",
     "tests/cli/",

@@ -1,6 +1,6 @@
 """Cross-polytope hashing: a digit says which of some random directions, or their opposites, is nearest.
 
-For as many buckets, near vectors collide more often than under SimHash, the more so the more buckets there are.
+For as many buckets, near vectors collide more often than under SimHash, above all with many buckets.
 """
 
 from __future__ import annotations

@@ -25,7 +25,7 @@ _BUCKET_CAPACITY = 64
 _CARD_ROWS, _CPU_ROWS = 4096, 256  # searched at once
 _CENTRE_ROWS = 4096
 # From so many labels the tables are the faster, as experiments/mining.py measures it.
-_CARD_CROSSING, _CPU_CROSSING = 500_000, 50_000
+_CARD_CROSSING, _CPU_CROSSING = 100_000, 50_000
 
 
 def mine_negatives(

@@ -180,7 +180,12 @@ def _ignore_abandoned_writes() -> None:
         if not (fault.exc_type is RuntimeError and str(fault.exc_value) == "Event loop is closed"):
             show(fault)
 
+    def is_news(record: logging.LogRecord) -> bool:
+        """asyncio logs those that failed just before the loop closed."""
+        return not all(mark in record.getMessage() for mark in ("never retrieved", ".orbax-checkpoint-tmp"))
+
     sys.unraisablehook = hook
+    logging.getLogger("asyncio").addFilter(is_news)
 
 
 def _checkpointer() -> Any:

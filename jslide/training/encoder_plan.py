@@ -16,6 +16,9 @@ from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, counted
 from jslide.io.matrices import column_counts
 from jslide.io.pretrained import Pretrained, read_pretrained
+from jslide.lsh.active import Sampler
+from jslide.lsh.full import FullSampler
+from jslide.lsh.shared import SharedSampler
 from jslide.nn.text_towers import Sizes
 from jslide.nn.transformer import activation_bytes
 from jslide.ops.shards import Shards, make_mesh
@@ -86,6 +89,17 @@ class EncoderPlan:
     @property
     def mines(self) -> bool:
         return self.samples and self.config.mining != "none"
+
+    @property
+    def sampler(self) -> Sampler:
+        """Draws what is not mined, uniformly."""
+        labels, has_text = self.labels.shape[1], self.label_tokens.nnz > 0
+        drawn = self.negatives - self.batch_size * (self.mines and has_text)
+        return (
+            SharedSampler(labels, drawn, tables=0, weighted=not has_text)
+            if self.samples
+            else FullSampler(labels)
+        )
 
     @property
     def slots(self) -> int:

@@ -1,4 +1,4 @@
-"""The pretrained encoder's stage of a run. It is trained once, through the usual loop and head."""
+"""Fine-tunes a pretrained encoder, once, through the usual loop and head."""
 
 from __future__ import annotations
 
@@ -24,9 +24,7 @@ from jslide.inference.row_index import largest
 from jslide.inference.signals.pretrained import text_head_part
 from jslide.inference.signals.protocol import padded_ids
 from jslide.io.matrices import column_counts, unit
-from jslide.lsh.full import FullSampler
 from jslide.lsh.mining import mine_negatives
-from jslide.lsh.shared import SharedSampler
 from jslide.nn.head import SampledHead
 from jslide.nn.network import Network, module_of
 from jslide.nn.row_adam import RowAdam
@@ -58,6 +56,7 @@ class Tuned(NamedTuple):
     """What the stage leaves for the rest of the run."""
 
     parts: list[Part]  # the transformer, its head and its tokenizer, on the host
+    arrays: dict[str, np.ndarray]  # from which `finish` makes those again
     row_vectors: Any  # of every training row; None where there is no ranker to need them
     progress: Progress
 
@@ -78,37 +77,31 @@ class Finetuning:
         return self.plan.pretrained.weights | {"label_table": vectors}
 
     def train(
-        self, examples: Examples, valid: Examples | None, report: Report, began: float, **control: Any
+        self,
+        examples: Examples,
+        valid: Examples | None,
+        report: Report,
+        began: float,
+        options: dict[str, Any],
     ) -> tuple[dict[str, np.ndarray], Progress]:
-        """The same, fine-tuned. `examples` have the weights and exclusions, and `control` is for `Task`."""
+        """The same, fine-tuned. `examples` have the weights and exclusions, and `options` are for `Task`."""
         plan, config = self.plan, self.config
-        data = examples.take(plan.rows)._replace(
-            inputs=(plan.tokens[plan.rows], np.arange(len(plan.rows), dtype=np.int32))
-        )
-        own = {
-            "epochs": config.encoder_epochs,
-            "batch_size": plan.batch_size,
-            "learning_rate": 1,
-            "patience": 3,
-        }
-        kept = {key: getattr(config, key) for key in ("seed", "schedule", "checkpoint_seconds")}
-        settings = Config.from_settings(own | kept)
+        inputs = plan.tokens[plan.rows], np.arange(len(plan.rows), dtype=np.int32)
+        data = examples.take(plan.rows)._replace(inputs=inputs)
+        settings = {"epochs": config.encoder_epochs, "batch_size": plan.batch_size, "learning_rate": 1}
+        settings |= {key: getattr(config, key) for key in ("seed", "schedule", "checkpoint_seconds")}
         rate = optax.linear_schedule(0, config.encoder_learning_rate, math.ceil(_WARM_UP * plan.steps))
-        network = self._network(rate)
+        network, own = self._network(rate), Config.from_settings(settings)
         logger.info(
             f"Fine-tuning {config.encoder} on {counted(len(plan.rows), 'row')}, batch {plan.batch_size}, "
             f"{f'{plan.negatives:,} negatives' if plan.samples else 'all labels'} a step."
         )
-        engine = Engine(
-            network, optax.adam(rate), data, settings, resident=config.data_on_device is not False
+        engine = Engine(network, optax.adam(rate), data, own, resident=config.data_on_device is not False)
+        mine = functools.partial(self._mine, data) if plan.mines else None
+        task = Task(
+            own, lambda _: network, data, valid=valid, score=self._score, before_epoch=mine, **options
         )
-        hooks: dict[str, Any] = {
-            "score": self._score,
-            "before_epoch": plan.mines and functools.partial(self._mine, data),
-        }
-        loop = Loop(
-            Task(settings, lambda _: network, data, valid=valid, **hooks, **control), engine, report, began
-        )
+        loop = Loop(task, engine, report, began)
         towers, self._latest = loop.run().encoder, None
         part = towers.transformer.to_part()
         weights = {name: to_host(array)[: part.shape(name)[0]] for name, array in part.arrays.items()}
@@ -124,42 +117,28 @@ class Finetuning:
             tokenizer_part(self.plan.pretrained),
         ]
         rows = embed(module_of(transformer, self.plan.shards.mesh), self.plan.tokens) if embeds_rows else None
-        return Tuned(parts, rows, progress)
+        return Tuned(parts, arrays, rows, progress)
 
-    def examples_of(self, data: Dataset, like: Examples) -> Examples:
-        """For validation: `like`, with the tokens of `data`."""
-        return like._replace(inputs=(tokenizer_of(self.plan.pretrained).encode(data.texts or ())[0],))
+    def with_tokens(self, examples: Examples, data: Dataset) -> Examples:
+        """For validation: `examples`, with the tokens of `data` as their inputs."""
+        return examples._replace(inputs=(tokenizer_of(self.plan.pretrained).encode(data.texts or ())[0],))
 
     def _network(self, rate: Callable[[Any], Any]) -> Network:
-        plan, mesh, (labels, key) = (
-            self.plan,
-            self.plan.shards.mesh,
-            (len(self._counts), jax.random.key(self.config.seed)),
-        )
-        part = transformer_part(plan.pretrained)
-        transformer = Transformer(**part.config, optimizer=RowAdam(rate), rngs=key, mesh=mesh)
+        plan, part, key = self.plan, transformer_part(self.plan.pretrained), jax.random.key(self.config.seed)
+        common: dict[str, Any] = {"rngs": key, "mesh": plan.shards.mesh}
+        sizes, mined = (len(self._counts), part.config["width"]), np.full(len(plan.rows), -1, np.int32)
+        transformer = Transformer(**part.config, optimizer=RowAdam(rate), **common)
         transformer.load_part(copy.deepcopy(part))  # which the steps will take away
-        free_rows = RowTable(labels, part.config["width"], _FREE_ADAM, rngs=key, init_scale=0, mesh=mesh)
+        free_rows = RowTable(*sizes, _FREE_ADAM, init_scale=0, **common)
         free_rows.load(_FREE_LENGTH * self._centroids(~self._has_text))
-        mined = np.full(len(plan.rows), -1, np.int32) if plan.mines else None
-        towers = TextTowers(
-            transformer, free_rows, plan.label_tokens, self._counts > 0, mined, plan.sizes, _DROPOUT, key
-        )
-        drawn = plan.negatives - plan.batch_size * (plan.mines and plan.label_tokens.nnz > 0)
-        sampler = (
-            SharedSampler(labels, drawn, tables=0, weighted=not plan.label_tokens.nnz)
-            if plan.samples
-            else FullSampler(labels)
-        )
-        options: dict[str, Any] = {
-            "sampler": sampler,
+        labels = plan.label_tokens, self._counts > 0, mined if plan.mines else None
+        towers = TextTowers(transformer, free_rows, *labels, plan.sizes, _DROPOUT, key)
+        common |= {
+            "sampler": plan.sampler,
             "scale": _SCALE,
             "label_weight_power": self.config.label_weight_power,
         }
-        head = SampledHead(
-            labels, part.config["width"], None, rngs=key, label_vectors="encoder", mesh=mesh, **options
-        )
-        return Network(towers, head)
+        return Network(towers, SampledHead(*sizes, None, label_vectors="encoder", **common))
 
     def _centroids(self, wanted: np.ndarray) -> np.ndarray:
         """The mean direction of each `wanted` label's rows, and zeros for the others."""

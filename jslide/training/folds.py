@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.config import Config
+from jslide.training.defaults import resolve
 from jslide.training.retraining import TrainingSet
 from jslide.training.validation import hold_out
 
@@ -23,13 +24,16 @@ class Fold(NamedTuple):
     held: np.ndarray  # in a random order
 
 
-def folds_of(config: Config, rows: TrainingSet, is_retraining: bool) -> tuple[list[Fold], bool]:
+def folds_of(rows: TrainingSet, is_retraining: bool) -> tuple[list[Fold], bool]:
     """Rows that an earlier model has seen cannot be held out, and a few new ones are no sample of all."""
     labels, fresh = rows.data.labels, rows.fresh_rows
-    if not config.ranker or (is_retraining and (fresh is None or 2 * len(fresh) < labels.shape[0])):
+    if not (rows.config.ranker and rows.rows) or (
+        is_retraining and (fresh is None or 2 * len(fresh) < labels.shape[0])
+    ):
         return [], False
     among = np.arange(labels.shape[0]) if fresh is None else fresh
-    return plan_folds(labels, config, among, rows.data.label_features is not None and not is_retraining)
+    hides_labels = rows.data.label_features is not None and not is_retraining
+    return plan_folds(labels, resolve(rows.config, rows.data), among, hides_labels)
 
 
 def plan_folds(
@@ -48,9 +52,7 @@ def plan_folds(
     size = min(
         max(min(len(among) // _MOST_FOLDS, config.ranker_rows), config.valid_rows or 0), len(among) // 2
     )
-    can_spare = (
-        size <= REFIT_SHARE * len(every) and not hides_labels
-    )  # so long as no label loses its last row
+    can_spare = size <= REFIT_SHARE * len(every) and not hides_labels  # if no label loses its last row
     if can_spare and len(held := hold_out(labels, size, config.seed, among)) == size:
         return [Fold(np.delete(every, held), rng.permutation(held))], False
     count = 1 if config.encoder else min(-(-config.ranker_rows // size), len(among) // size)

@@ -22,11 +22,12 @@ from jslide.inference.model import Model, from_saved
 from jslide.inference.neighbours import kept_rows
 from jslide.saved.parts import Saved
 from jslide.training import folder, picture
-from jslide.training.job import Job, train
+from jslide.training.job import Job
 from jslide.training.pauses import stop_requests
 from jslide.training.progress import Progress
 from jslide.training.report import Report
 from jslide.training.resuming import describe_data, inherit_settings
+from jslide.training.stages import train
 
 logger = logging.getLogger("jslide")
 

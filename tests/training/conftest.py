@@ -13,7 +13,8 @@ from jslide.config.keys import Config
 from jslide.data.schema import Schema
 from jslide.data.synthetic import make_synthetic, write_xmc
 from jslide.training.defaults import resolve
-from jslide.training.job import Job, start_engine
+from jslide.training.job import Job
+from jslide.training.stages import start_engine
 
 ROOT = Path(__file__).parents[2]
 # Sizes that no number of devices divides. Most tests keep them, and so share their compiled programs.

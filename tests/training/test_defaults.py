@@ -13,7 +13,8 @@ from jslide.lsh.full import FullSampler
 from jslide.ops.backend import supports_pallas
 from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.job import Job, train
+from jslide.training.job import Job
+from jslide.training.stages import train
 
 
 def shaped(rows, features, labels, per_row=3):

@@ -13,7 +13,7 @@ from jslide.io.matrices import with_width
 from jslide.training import memory
 from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.job import train
+from jslide.training.stages import train
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 simulated devices")
 

@@ -20,7 +20,7 @@ from scipy import sparse
 import jslide
 from jslide.data.dataset import Dataset
 from jslide.training.folder import checkpoint_numbers
-from jslide.training.job import train
+from jslide.training.stages import train
 
 ROOT = Path(__file__).parents[2]
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a card adds in any order")

@@ -15,7 +15,7 @@ from jslide.ops.shards import ONE_SHARD
 from jslide.training import memory
 from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.job import train
+from jslide.training.stages import train
 
 
 @pytest.fixture

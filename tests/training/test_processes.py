@@ -14,7 +14,7 @@ import pytest
 import jslide
 from jslide.data.synthetic import write_xmc
 from jslide.training.folder import checkpoint_numbers
-from jslide.training.job import train
+from jslide.training.stages import train
 
 pytestmark = pytest.mark.skipif(
     sys.platform == "win32" or jax.default_backend() != "cpu", reason="needs signals, and a CPU's exactness"

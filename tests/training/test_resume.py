@@ -17,8 +17,9 @@ from jslide.saved.folder import read_model
 from jslide.training import checkpoints, resuming, validation
 from jslide.training.engine import Engine
 from jslide.training.folder import checkpoint_numbers
-from jslide.training.job import Job, train
+from jslide.training.job import Job
 from jslide.training.run import rescore, run
+from jslide.training.stages import train
 
 SAVED = Path(__file__).with_name("saved")
 many_devices = pytest.mark.skipif(jax.device_count() < 3, reason="needs simulated devices")

@@ -16,7 +16,7 @@ from jslide.ops.shards import Shards, make_mesh
 from jslide.saved.folder import read_model
 from jslide.saved.parts import Part, counts_part
 from jslide.training import retraining, validation
-from jslide.training.job import train
+from jslide.training.stages import train
 
 OLD_LABELS = 25  # whole groups of the synthetic labels, so that no row has both kinds
 NETWORK = {"hidden": [16], "batch_size": 32, "epochs": 12, "learning_rate": 0.02}

@@ -7,8 +7,8 @@ from scipy import sparse
 from jslide.data.dataset import Dataset
 from jslide.inference.neighbours import kept_rows
 from jslide.training import validation
-from jslide.training.job import train
 from jslide.training.report import Report
+from jslide.training.stages import train
 
 
 @pytest.fixture

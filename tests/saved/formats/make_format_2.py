@@ -13,9 +13,10 @@ from jslide.config import Config
 from jslide.data.schema import Schema
 from jslide.data.sources import read_training
 from jslide.data.synthetic import make_synthetic, write_xmc
-from jslide.training.job import Job, train
+from jslide.training.job import Job
 from jslide.training.progress import Progress
 from jslide.training.report import Report
+from jslide.training.stages import train
 
 TESTS = Path(__file__).parents[2]
 GIVEN = {"hidden": [8], "batch_size": 23, "epochs": 4, "learning_rate": 0.03, "active_labels": 160}
