@@ -76,10 +76,17 @@ def labels_alone(given: LabelTexts, options: ReadOptions) -> tuple[Dataset, Sche
     if not any(map(str.strip, given.texts)):
         raise DataError("no label has any text, so there is nothing to rank them by.", given.source)
     schema = fit_features(given.texts, options)[1]
-    _check_distinct(names := given.names or list(map(str, range(len(given.texts)))), given.source)
+    given = given if given.names else given.numbered()
+    names = _without_brackets(given.names or [])
+    _check_distinct(names, given.source)
     schema = replace(schema, labels=len(names), label_names=names, rows_are_labels=bool(options.id_column))
     features, labels = (sparse.csr_matrix((0, n), dtype=np.float32) for n in (schema.features, len(names)))
     return Dataset(features, labels, texts=[], label_texts=given.texts), schema
+
+
+def _without_brackets(names: list[str]) -> list[str]:
+    """Those round a URI only mark it, as in the rows."""
+    return [name[1:-1] if name[:1] + name[-1:] == "<>" else name for name in names]
 
 
 def _check_distinct(names: list[str], source: str) -> None:
@@ -100,9 +107,9 @@ def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
         if (last := max(map(int, known))) >= len(given.texts):
             cause = f"it has {counted(len(given.texts), 'text')}, but the labels go up to {last}, from 0."
             raise DataError(f"{cause} Give each label a line, which may be blank.", given.source)
-        names = list(map(str, range(len(given.texts))))
-    if not any(name.startswith("<") for name in known):  # the brackets round a URI mark it, as in the rows
-        names = [name[1:-1] if name[:1] + name[-1:] == "<>" else name for name in names]
+        names = (given := given.numbered(last + 1)).names or []
+    if not any(name.startswith("<") for name in known):
+        names = _without_brackets(names)
     _check_distinct(names, given.source)
     if not (text_of := dict(zip(names, given.texts, strict=True))).keys() & known.keys():
         found = f"such as {names[0]!r}" if names else "since it is empty"

@@ -20,6 +20,11 @@ class LabelTexts(NamedTuple):
     texts: list[str]
     source: str  # for messages
 
+    def numbered(self, least: int = 0) -> LabelTexts:
+        """Named by their ids. Blank lines at the end are no labels, once there are `least`."""
+        count = max(least, *(n for n, text in enumerate(self.texts, 1) if text.strip()), 0)
+        return self._replace(names=list(map(str, range(count))), texts=self.texts[:count])
+
 
 def read_label_texts(path: str, options: ReadOptions) -> LabelTexts:
     """A table with a label column and text columns, or plain lines. `options` are the training file's."""

@@ -118,3 +118,8 @@ def test_rows_are_labels_only_if_their_ids_are_more_than_a_coincidence(read):
     for rows in ([(n, n % 2 ^ 1) for n in range(300)], [(n, n) for n in range(9)]):
         text = "id,text,labels\n" + "".join(f"{key},a,{label}\n" for key, label in rows)
         assert not read("none", None, text, id_column="id")[1].rows_are_labels
+
+
+def test_blank_lines_at_the_end_of_plain_text_make_no_labels(read):
+    data, schema = read("a.txt", "tea\n\npot\n\n\n \n", rows="text,labels\ngreen,0\nclay,3\n")
+    assert words_of(data, schema) == {"0": {"tea"}, "1": set(), "2": {"pot"}, "3": set()}
