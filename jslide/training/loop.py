@@ -55,7 +55,7 @@ class Task:
     folds: Sequence[Fold] = ()  # each gets a pass of its own, and the first validates
     refits: bool = False  # a last pass over all rows follows those
     study: Callable[[Network, Fold], Study] = lambda network, fold: {}
-    score: Callable[[Network, Examples], dict[str, Any]] = validation.score
+    score: Callable[[Network, Examples], dict[str, Any]] | None = None  # in place of `validation.score`
     before_epoch: Callable[[Network], None] | None = None  # may change the network, as mining does
     carried: Mapping[str, np.ndarray] | None = None  # an earlier stage's result, for the checkpoints to keep
 
@@ -245,7 +245,7 @@ class Loop:
                 self.best = self._copy_best(validation.weights_of(self.engine.network))
 
     def _evaluate(self, data: Examples) -> dict[str, Any]:
-        if scores := self.task.score(self.engine.network, data):
+        if scores := (self.task.score or validation.score)(self.engine.network, data):
             return scores
         self._check_weights()
         if data is self.task.valid or data is self.task.test:
