@@ -163,7 +163,7 @@ def test_only_a_remembered_id_column_is_optional(name, content, write):
     train = write("sku,title,tags\n7,tea,drink\n", "train.csv")
     _, schema = read_training(train, ReadOptions(id_column="sku"))
     assert next(stream_rows(train, schema)).row_ids == ["7"]
-    assert next(stream_rows(write(content, name), schema)).ids is None
+    assert next(stream_rows(write(content, name), schema)).row_ids is None
     with pytest.raises(DataError, match="id_column"):
         next(stream_rows(write(content, name), schema, schema.reading({"id_column": "sku"})))
 
