@@ -6,6 +6,7 @@ use of `jax.random` costs launches and compile time.
 
 from __future__ import annotations
 
+import functools
 import math
 
 import jax
@@ -15,6 +16,8 @@ import numpy as np
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
+# Inlined, so that they are traced once for each shape, and the program is as without `jit`.
+@functools.partial(jax.jit, inline=True)
 def mix(x: jax.Array) -> jax.Array:
     """A bijection of uint32 in which each input bit flips each output bit about half the time."""
     x = (x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B)  # MurmurHash3's constants
@@ -22,6 +25,7 @@ def mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> np.uint32(16))
 
 
+@functools.partial(jax.jit, inline=True)
 def fold_in(key: jax.Array, index: jax.Array | int) -> jax.Array:
     """A key of its own for each `index`, as `jax.random.fold_in` gives."""
     words = jax.random.key_data(key)

@@ -7,7 +7,6 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -90,13 +89,13 @@ class Finetuning:
         data = examples.take(plan.rows)._replace(inputs=inputs)
         settings = {"epochs": config.encoder_epochs, "batch_size": plan.batch_size, "learning_rate": 1}
         settings |= {key: getattr(config, key) for key in ("seed", "schedule", "checkpoint_seconds")}
-        rate = optax.linear_schedule(0, config.encoder_learning_rate, math.ceil(_WARM_UP * plan.steps))
-        network, own = self._network(rate), Config.from_settings(settings)
+        adam, words_adam = _optimizers(config.encoder_learning_rate, math.ceil(_WARM_UP * plan.steps))
+        network, own = self._network(words_adam), Config.from_settings(settings)
         logger.info(
             f"Fine-tuning {config.encoder} on {counted(len(plan.rows), 'row')}, batch {plan.batch_size}, "
             f"{f'{plan.negatives:,} negatives' if plan.samples else 'all labels'} a step."
         )
-        engine = Engine(network, optax.adam(rate), data, own, resident=config.data_on_device is not False)
+        engine = Engine(network, adam, data, own, resident=config.data_on_device is not False)
         mine = functools.partial(self._mine, data) if plan.mines else None
         task = Task(
             own, lambda _: network, data, valid=valid, score=self._score, before_epoch=mine, **options
@@ -123,11 +122,11 @@ class Finetuning:
         """For validation: `examples`, with the tokens of `data` as their inputs."""
         return examples._replace(inputs=(tokenizer_of(self.plan.pretrained).encode(data.texts or ())[0],))
 
-    def _network(self, rate: Callable[[Any], Any]) -> Network:
+    def _network(self, words_adam: RowAdam) -> Network:
         plan, part, key = self.plan, transformer_part(self.plan.pretrained), jax.random.key(self.config.seed)
         common: dict[str, Any] = {"rngs": key, "mesh": plan.shards.mesh}
         sizes, mined = (len(self._counts), part.config["width"]), np.full(len(plan.rows), -1, np.int32)
-        transformer = Transformer(**part.config, optimizer=RowAdam(rate), **common)
+        transformer = Transformer(**part.config, optimizer=words_adam, **common)
         transformer.load_part(copy.deepcopy(part))  # which the steps will take away
         free_rows = RowTable(*sizes, _FREE_ADAM, init_scale=0, **common)
         free_rows.load(_FREE_LENGTH * self._centroids(~self._has_text))
@@ -195,3 +194,9 @@ class Finetuning:
         minutes = math.ceil(tokens * (time.perf_counter() - began) / max(sample.nnz, 1) / 60)
         advice = " A card is far faster, and so is finetune=false." * (self.config.finetune and minutes > 5)
         logger.info(f"On this CPU, the encoder will take about {counted(minutes, 'minute')}.{advice}")
+
+
+@functools.cache  # so that like runs share their programs
+def _optimizers(rate: float, warm_up_steps: int) -> tuple[optax.GradientTransformation, RowAdam]:
+    schedule = optax.linear_schedule(0, rate, warm_up_steps)
+    return optax.adam(schedule), RowAdam(schedule)

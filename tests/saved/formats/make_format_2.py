@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 from jslide.config import Config
+from jslide.data.label_text import with_meanings
 from jslide.data.schema import Schema
 from jslide.data.sources import read_training
 from jslide.data.synthetic import make_synthetic, write_xmc
@@ -46,11 +47,20 @@ def checkpoint(out):
 def model(out):
     kinds = ["red apple", "green pear", "green tea", "black tea"]
     rows = (
-        f"{kinds[n % 4]} {kinds[n % 3]} no{n % 7},{kinds[n % 4]}|{kinds[n % 3]}|shop\n" for n in range(240)
+        f"{kinds[n % 4]} {kinds[n % 3]} no{n % 7},{kinds[n % 4]}|{kinds[n % 3]}|shop\n" for n in range(600)
     )
     Path("rows.csv").write_text("text,labels\n" + "".join(rows))
-    config = Config(hidden=(4, 3), output_bias=True, weights_dtype="bfloat16", label_separator="|", epochs=5)
-    trained, _ = train(Job(config, *read_training("rows.csv", config)))
+    config = Config(
+        hidden=(4, 3),
+        output_bias=True,
+        weights_dtype="bfloat16",
+        label_separator="|",
+        epochs=5,
+        ranker_rows=100,
+        neighbours=5,
+    )
+    trained, _ = train(Job(config, *with_meanings(*read_training("rows.csv", config), "auto")))
+    assert trained.is_calibrated
     trained.save(out)
     ids, scores = trained.predict(TEXTS, k=5)
     labels = [[trained.label_names[i] for i in row] for row in ids]
