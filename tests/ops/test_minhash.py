@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jslide.ops import hash_chunks
+from jslide.ops import hash_chunks, noise
 from jslide.ops.backend import use_backend
 from jslide.ops.minhash import minhash_codes
-from jslide.ops.noise import mix
+
+mix = noise.mix.__wrapped__  # without its `jit`, it runs in NumPy
 
 
 def awkward_vectors(count, width, dtype):
