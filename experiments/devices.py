@@ -41,7 +41,8 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", max(arguments.devices))
-    base = Config.from_settings(parse_assignments(arguments.set) | {"neighbours": 0, "ranker": False})
+    fixed = {"neighbours": 0, "ranker": False, "defaults_for": "gpu"}
+    base = Config.from_settings(parse_assignments(arguments.set) | fixed)
     data, schema, test = read_folder(arguments.data, base)
     for devices in arguments.devices:
         config, scores = dataclasses.replace(base, devices=devices), []

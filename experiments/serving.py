@@ -44,7 +44,7 @@ class Case(NamedTuple):
 
 CASES = {
     "debtags": Case(("name", "description"), "tags"),
-    "tib-sid": Case(("title", "text"), "labels"),
+    "tib-sid": Case(("title", "text"), "labels", ("--set", "defaults_for=gpu")),  # the larger model
     "wordnet": Case(
         (),
         "",

@@ -61,7 +61,7 @@ class Config(ReadOptions):
     weights_dtype: str = _key(("float32", "bfloat16"), "float32")
     neighbours: int | None = _key(int, None, 0, 1024)
     ranker: bool = _key(bool, True)
-    ranker_rows: int = _key(int, 4000, 100, 1 << 20)  # held out to fit it on
+    ranker_rows: int | None = _key(int, None, 100, 1 << 20)  # held out to fit it on
 
     # Pretrained encoder
     encoder: str | None = _key(str)  # a Hugging Face name, or a folder
@@ -112,6 +112,7 @@ class Config(ReadOptions):
 
     # Machine
     backend: str = _key(("auto", "xla", "pallas", "interpret"), "auto")
+    defaults_for: str | None = _key(("cpu", "gpu"))
     devices: int | None = _key(int, None, 1)
     data_on_device: bool | None = _key(bool)
     checkpoint_seconds: float = _key(float, 600.0, 0)
@@ -177,6 +178,7 @@ BEFORE_KEY_EXISTED: dict[str, Any] = {
     "ranker": False,
     "ranker_rows": 4000,
     "append": False,
+    "defaults_for": "gpu",
     "finetune": True,
     "mining": "auto",
     **dict.fromkeys(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jslide.inference.ranking import Scores
 from jslide.inference.requests import Rows
 from jslide.inference.signals.protocol import Evidence
 
@@ -19,19 +20,30 @@ class Shortlist(NamedTuple):
     logits: np.ndarray  # the network's; -inf at -1
     cutoff: np.ndarray  # [rows, 1]: no label off the list has a higher logit
     evidence: Sequence[Evidence]
+    leaders: Scores  # the network's best
 
     @classmethod
-    def of(cls, rows: Rows, evidence: Sequence[Evidence], backend: Any, search: str = "exact") -> Shortlist:
+    def of(
+        cls,
+        rows: Rows,
+        evidence: Sequence[Evidence],
+        backend: Any,
+        search: str = "exact",
+        leaders: Scores | None = None,
+    ) -> Shortlist:
+        """The `leaders` of another list of these rows spare the search of all labels."""
         proposed = np.concatenate([each.proposed for each in evidence], axis=1)
-        found = backend.score(rows.inputs, min(NETWORK_LABELS, backend.labels), proposed, search=search)
-        rows.check_finite(found.finite & (found.logits < np.inf).all(axis=1))
-        ids = np.concatenate([found.ids, proposed], axis=1)
+        count = 0 if leaders else min(NETWORK_LABELS, backend.labels)
+        found = backend.score(rows.inputs, count, proposed, search=search)
+        leaders = leaders or found
+        rows.check_finite(leaders.finite & (leaders.logits < np.inf).all(axis=1))
+        ids = np.concatenate([leaders.ids, proposed], axis=1)
         order = np.arange(len(ids))[:, None], ids.argsort(axis=1, kind="stable")
-        ids, logits = ids[order], np.concatenate([found.logits, found.wanted_logits], axis=1)[order]
+        ids, logits = ids[order], np.concatenate([leaders.logits, found.wanted_logits], axis=1)[order]
         ids[:, 1:][ids[:, 1:] == ids[:, :-1]] = -1
         ids[ids == rows.own[:, None]] = -1
-        cutoff = np.where(found.ids < 0, np.inf, found.logits).min(axis=1, keepdims=True)
-        return cls(ids, np.where(ids < 0, -np.inf, logits), cutoff, evidence)
+        cutoff = np.where(leaders.ids < 0, np.inf, leaders.logits).min(axis=1, keepdims=True)
+        return cls(ids, np.where(ids < 0, -np.inf, logits), cutoff, evidence, leaders)
 
     def blocks(self) -> list[slice]:
         return [slice(start, start + _BLOCK_ROWS) for start in range(0, len(self.ids), _BLOCK_ROWS)]

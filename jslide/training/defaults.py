@@ -1,4 +1,4 @@
-"""Fills in the settings that were left to the data. Only the training set's statistics are used."""
+"""Fills in the settings that were left to the data. They follow its statistics, and the kind of device."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from jslide.config.keys import Config
@@ -13,6 +14,8 @@ from jslide.data.batches import batch_capacity
 from jslide.data.dataset import FEW_LABELS, SMALL_ROWS, Dataset, is_small
 from jslide.inference.neighbours import default_neighbours
 
+REFIT_SHARE = 0.02  # holding out more of the rows than this costs accuracy that a last pass on all wins back
+_RANKER_ROWS = 4000
 _LEAST_STEPS = 200  # so that tiny data is learned too
 _SPARSE_SHARE = 0.1
 _COMMON_ROWS, _SCARCE_ROWS = 30, 8  # for the mean label
@@ -32,6 +35,9 @@ class _Choices:
         self.is_small = is_own and is_small(data)
         self.has_common_labels = self.is_small and self.is_sparse and uses >= _COMMON_ROWS * self.labels
         self.has_scarce_labels = is_own and uses < min(1.5 * self.rows, _SCARCE_ROWS * self.labels)
+        device = self.default("defaults_for", "cpu" if jax.default_backend() == "cpu" else "gpu")
+        # A card's settings would keep a CPU busy for many minutes, for a few points of P@1.
+        self.is_lean = device == "cpu" and is_own and self.rows >= SMALL_ROWS and self.labels > FEW_LABELS
 
     def default(self, key: str, value: Any) -> Any:
         given = getattr(self.config, key)
@@ -49,22 +55,29 @@ def resolve(config: Config, data: Dataset) -> Config:
 
 
 def _network(run: _Choices) -> None:
-    run.default("hidden", (1024 if run.labels > 10_000 and run.features + run.labels <= _WIDE_ROWS else 512,))
+    is_wide = run.labels > 10_000 and run.features + run.labels <= _WIDE_ROWS
+    run.default("hidden", (256 if run.is_lean else 1024 if is_wide else 512,))
     # A true label must be able to outweigh all the others, whose sum grows with their number.
     scale = max(8.0, 5 + 0.95 * math.log(run.labels))
     run.default("scale", round(scale * (1.25 if run.has_common_labels else 1), 1))
     # Roots keep one rare or repeated word from ruling its row. Dense vectors stay as given.
     run.default("value_power", 0.5 if run.is_sparse and run.config.normalize else 1.0)
-    run.default("dropout", 0.2 if run.has_common_labels else 0.3)
+    run.default("dropout", 0.15 if run.is_lean else 0.2 if run.has_common_labels else 0.3)
     run.default("input_dropout", 0.0)
     run.default("loss", "decoupled" if run.is_small else "softmax")
 
 
 def _schedule(run: _Choices) -> None:
-    batch_size = run.default("batch_size", min(1024, max(32, _power_of_two(run.rows / 32))))
-    epochs = run.default("epochs", max(10, math.ceil(_LEAST_STEPS / math.ceil(run.rows / batch_size))))
+    most_rows, epochs = (256, 4) if run.is_lean else (1024, 10)
+    batch_size = run.default("batch_size", min(most_rows, max(32, _power_of_two(run.rows / 32))))
+    epochs = run.default("epochs", max(epochs, math.ceil(_LEAST_STEPS / math.ceil(run.rows / batch_size))))
     run.default("patience", min(10, max(3, epochs // 2)))
     run.default("valid_rows", 0 if run.config.epochs or run.config.valid else _valid_rows(run.rows))
+    # Few enough need no second pass, unless the ranker must also see labels that were hidden.
+    spares_refit = run.is_lean and not run.has_label_text
+    run.default(
+        "ranker_rows", min(_RANKER_ROWS, int(REFIT_SHARE * run.rows)) if spares_refit else _RANKER_ROWS
+    )
     rate = 4e-3 * (min(max(batch_size, 128), 1024) / 1024) ** (2 / 3)
     rate *= 0.6 if run.has_common_labels else 1
     # With no cosine to scale them up, logits grow only as the weights do.
@@ -83,8 +96,9 @@ def _sampler(run: _Choices) -> None:
     run.default("tables", 4)
     run.default("bucket_capacity", 64)
     positives = batch_capacity(run.label_counts, batch_size)
-    wanted = max(min(max(labels // 15, FEW_LABELS), 32_768), positives + min(positives, 16_384))
-    active = run.default("active_labels", _rounded_up(wanted, 1024))
+    fewer = 4 if run.is_lean else 1
+    wanted = max(min(max(labels // 15, FEW_LABELS), 32_768) // fewer, positives + min(positives, 16_384))
+    active = run.default("active_labels", _rounded_up(wanted, 1024 // fewer))
     # A rebuild reads every label, so it must grow rarer with them to stay a small share of the time.
     run.default("reshuffle_rows", run.default("rebuild_rows", batch_size * max(25, 4 * labels // active)))
 
@@ -94,11 +108,11 @@ def _optimizer(run: _Choices) -> None:
     # So does a rare feature, which matters in small data, and where few rows have each label.
     is_rare = run.config.sampler == "shared" and run.labels > 16 * run.chosen["active_labels"]
     usual = 0.9 if run.config.sampler == "per_row" else 0.8  # per_row touches every row at every step
-    b1 = run.default("b1", 0.0 if is_rare or run.is_small or run.has_scarce_labels else usual)
+    b1 = run.default("b1", 0.0 if is_rare or run.is_small or run.has_scarce_labels or run.is_lean else usual)
     # The second moment starts at zero, so a rare row's first step is (1 - b1) / sqrt(1 - b2) times the rate.
-    run.default("b2", 0.99 if b1 else 0.9)
+    run.default("b2", 0.99 if b1 or run.is_lean else 0.9)
     run.default("eps", 1e-6 if is_rare else 5e-5)
-    run.default("second_moment", "element")
+    run.default("second_moment", "row" if run.is_lean else "element")
 
 
 def _valid_rows(rows: int) -> int:

@@ -8,12 +8,11 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.config import Config
-from jslide.training.defaults import resolve
+from jslide.training.defaults import REFIT_SHARE, resolve
 from jslide.training.retraining import TrainingSet
 from jslide.training.validation import hold_out
 
 LEAST_ROWS = 500  # that have labels. With fewer, a ranker would learn mostly noise
-REFIT_SHARE = 0.02  # holding out more of the rows than this costs accuracy that a last pass on all wins back
 _MOST_FOLDS = 5
 _RUN_ROWS, _LEAST_RUNS, _MORE_UNSEEN = 80, 50, 0.05
 _HIDDEN_SHARE = 0.02  # of the rows, which leave a pass with the labels that it is not to see
@@ -45,6 +44,7 @@ def plan_folds(
     Held rows are a random sample, and so have labels that their pass never saw as often as new rows will.
     With `hides_labels`, some more labels lose all their rows, like those known only by their text.
     """
+    assert config.ranker_rows
     rng, every = np.random.default_rng([config.seed, 1]), np.arange(labels.shape[0], dtype=np.int32)
     among = among[np.diff(labels.indptr)[among] > 0]
     if len(among) < LEAST_ROWS:

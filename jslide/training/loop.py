@@ -23,9 +23,10 @@ from jslide.lsh.per_row import PerRowSampler
 from jslide.nn.network import Network
 from jslide.training import memory, validation
 from jslide.training.checkpoints import Checkpoints
+from jslide.training.defaults import REFIT_SHARE
 from jslide.training.engine import Engine
 from jslide.training.feed import Examples
-from jslide.training.folds import REFIT_SHARE, Fold
+from jslide.training.folds import Fold
 from jslide.training.pauses import Pauses
 from jslide.training.progress import Progress
 from jslide.training.ranker import Study

@@ -37,8 +37,10 @@ def study(saved: Saved, backend: Any, rows: Rows, labels: csr_matrix) -> Study:
     """The shortlists of held-out `rows`, with all of a model's signals, and again without its neighbours."""
     evidence = {name: signal.read(rows, backend) for name, signal in signals_of(saved).items()}
     found: Study = {}
+    leaders = None
     for names in {tuple(evidence): 0, tuple(name for name in evidence if name not in NEED_NEIGHBOURS): 0}:
-        shortlist = Shortlist.of(rows, [evidence[name] for name in names], backend)
+        shortlist = Shortlist.of(rows, [evidence[name] for name in names], backend, leaders=leaders)
+        leaders = shortlist.leaders
         arrays = {
             "features": np.concatenate(list(ordered_map(shortlist.features, shortlist.blocks()))),
             "hits": hits_of(labels, shortlist.ids),

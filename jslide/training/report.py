@@ -99,7 +99,7 @@ class Report:
             logger.info(
                 f"On this CPU, training may take {counted(math.ceil(left / 60), 'more minute')}. A smaller "
                 "hidden makes it faster, and so does a smaller active_labels with a batch_size to suit, "
-                "at some cost in accuracy. configs/wordnet-cpu.toml is an example."
+                "at some cost in accuracy."
             )
 
     def epoch(self, progress: Progress) -> None:

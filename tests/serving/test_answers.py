@@ -39,6 +39,14 @@ def test_the_best_of_many_chunks_and_groups(k, monkeypatch):
     np.testing.assert_allclose(totals, np.log(np.exp(queries @ table.T).sum(axis=1)), rtol=1e-5)
 
 
+@pytest.mark.parametrize("sign", [1, -1], ids=["each chunk is better", "no later label is better"])
+def test_the_best_of_chunks_in_order(sign, monkeypatch):
+    monkeypatch.setattr(labels, "_CHUNK_LOGITS", 20)
+    table = labels.LabelTable(np.arange(95, dtype=np.float32)[:, None], None, None)
+    ids, _, _ = table.scan(np.float32([[sign]]), 3, total=False)
+    assert ids.tolist() == [[94, 93, 92] if sign > 0 else [0, 1, 2]]
+
+
 def test_buckets_find_the_near_labels_alike_for_few_rows_and_many():
     rng = np.random.default_rng(0)
     vectors = rng.normal(size=(50, 16))[rng.integers(50, size=5003)] + 0.5 * rng.normal(size=(5003, 16))

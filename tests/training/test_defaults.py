@@ -13,7 +13,9 @@ from jslide.lsh.full import FullSampler
 from jslide.ops.backend import supports_pallas
 from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
+from jslide.training.folds import folds_of
 from jslide.training.job import Job
+from jslide.training.retraining import TrainingSet
 from jslide.training.stages import train
 
 
@@ -28,17 +30,43 @@ def shaped(rows, features, labels, per_row=3):
     return Dataset(matrix(features), matrix(labels))
 
 
+CARD = Config(defaults_for="gpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1), (4880, 1836, 159), (90_000, 9000, 670_091), (3000, 50, 90_000, 400)]
 )
-def test_any_shape_gets_a_plan_and_resolving_again_changes_nothing(shape):
+def test_any_shape_gets_a_plan_and_resolving_again_changes_nothing(shape, device):
     data = shaped(*shape)
-    config = resolve(Config(), data)
+    config = resolve(Config(defaults_for=device), data)
     assert resolve(config, data) == config
     assert isinstance(Blueprint.of(config, data).head["sampler"], FullSampler) == (
         shape[2] <= config.active_labels
     )
     assert config.epochs * -(-shape[0] // min(config.batch_size, shape[0])) >= 200
+
+
+@pytest.mark.parametrize(("platform", "width"), [("cpu", 256), ("gpu", 1024)])
+def test_large_data_gets_a_lean_network_on_a_cpu_and_the_choice_is_recorded(platform, width, monkeypatch):
+    data = shaped(30_000, 100, 20_000)
+    monkeypatch.setattr("jax.default_backend", lambda: platform)
+    config = resolve(Config(), data)
+    assert (config.defaults_for, config.hidden) == (platform, (width,))
+    assert resolve(CARD, data).hidden == (1024,)
+
+
+def test_a_lean_run_holds_out_so_few_rows_that_it_needs_no_refit():
+    data = shaped(30_000, 100, 9000)
+    for device, held, refits in (("cpu", 600, False), ("gpu", 4000, True)):
+        (fold,), found = folds_of(TrainingSet(Config(defaults_for=device), data, None), False)
+        assert (len(fold.held), found) == (held, refits)
+
+
+@pytest.mark.parametrize("shape", [(24_999, 100, 20_000), (30_000, 100, 8192)])
+def test_data_that_a_cpu_is_quick_with_gets_a_card_s_settings(shape):
+    on_cpu = resolve(Config(defaults_for="cpu"), shaped(*shape))
+    assert dataclasses.replace(on_cpu, defaults_for="gpu") == resolve(CARD, shaped(*shape))
 
 
 def test_given_settings_are_kept_even_if_zero():
@@ -52,7 +80,7 @@ def test_giving_the_epochs_turns_the_split_off():
 
 
 def test_labels_that_are_seldom_touched_get_no_momentum():
-    assert [resolve(Config(), shaped(30_000, 100, labels)).b1 for labels in (300_000, 700_000)] == [0.8, 0.0]
+    assert [resolve(CARD, shaped(30_000, 100, labels)).b1 for labels in (300_000, 700_000)] == [0.8, 0.0]
 
 
 def test_small_data_gets_the_decoupled_loss_and_no_momentum():
@@ -62,7 +90,7 @@ def test_small_data_gets_the_decoupled_loss_and_no_momentum():
 
 
 def test_one_scarce_label_a_row_gets_no_momentum():
-    assert [resolve(Config(), shaped(30_000, 100, labels, 1)).b1 for labels in (20_000, 1000)] == [0.0, 0.8]
+    assert [resolve(CARD, shaped(30_000, 100, labels, 1)).b1 for labels in (20_000, 1000)] == [0.0, 0.8]
 
 
 def test_common_labels_in_small_data_get_a_sharper_and_slower_fit():
@@ -78,7 +106,7 @@ def test_roots_are_taken_of_sparse_values_only():
 
 
 def test_rebuilds_grow_rarer_with_the_labels():
-    small, large = (resolve(Config(), shaped(30_000, 100, labels)) for labels in (10**6, 10**7))
+    small, large = (resolve(CARD, shaped(30_000, 100, labels)) for labels in (10**6, 10**7))
     assert large.rebuild_rows == pytest.approx(10 * small.rebuild_rows, rel=0.01)
 
 

@@ -9,7 +9,7 @@ from jslide.training.folds import plan_folds
 
 def plan(ids, hides=False, **settings):
     labels = sparse.csr_matrix((np.ones(len(ids), "f"), ids, np.arange(len(ids) + 1)))
-    return plan_folds(labels, Config(**settings), np.arange(len(ids)), hides)
+    return plan_folds(labels, Config(**{"ranker_rows": 4000} | settings), np.arange(len(ids)), hides)
 
 
 def test_tiny_data_has_no_fold_and_small_data_holds_every_row_out_once():

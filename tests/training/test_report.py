@@ -36,4 +36,4 @@ def test_many_quick_epochs_log_a_line_a_second(epochs, logged, run):
 
 @pytest.mark.parametrize(("seconds", "times"), [(29, 0), (31, 1)])
 def test_a_long_run_on_a_cpu_gets_advice_once(seconds, times, run):
-    assert sum("wordnet-cpu.toml" in line for line in run(10, seconds)) == times
+    assert sum("On this CPU" in line for line in run(10, seconds)) == times

@@ -73,18 +73,29 @@ class LabelTable:
 
     def scan(self, queries: np.ndarray, k: int, total: bool) -> tuple[Any, Any, Any]:
         """The ids and logits of each query's best `k`, and if `total` the logsumexp of all; or None."""
-        found, totals = list[tuple[np.ndarray, np.ndarray]](), None
+        found: Any = None  # the best so far
+        totals = None
         for chunk in slices(len(self), max(_CHUNK_LOGITS // len(queries), 4 * k)):
             logits = self.logits(queries, chunk)
-            if k:
-                places, best = top_k(logits, k)
-                found.append(((places + chunk.start).astype(np.int32), best))
+            if found:  # few labels beat those, and a comparison costs far less than a selection
+                (ids, best), (places, more) = found, _above(logits, found[1][:, -1:])
+                found = best_of(np.hstack([ids, places + chunk.start]), np.hstack([best, more]), k)
+            elif k:
+                found = top_k(logits, k)
             if total:
                 own = logsumexp(logits)[:, 0]
                 totals = own if totals is None else np.logaddexp(totals, own)
-        if len(found) > 1:
-            found = [best_of(*map(np.hstack, zip(*found, strict=True)), k)]  # type: ignore[call-arg, arg-type]
-        return (*found[0], totals) if k else (None, None, totals)
+        return (found[0].astype(np.int32), found[1], totals) if k else (None, None, totals)
+
+
+def _above(values: np.ndarray, floors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places and values in each row that are NaN or above its floor, padded with -inf."""
+    rows, columns = np.divmod(np.flatnonzero(~(values <= floors)), values.shape[1])
+    counts = np.bincount(rows, minlength=len(values))
+    filled = np.arange(counts.max()) < counts[:, None]
+    places, found = np.zeros(filled.shape, np.int64), np.full(filled.shape, -np.inf, values.dtype)
+    places[filled], found[filled] = columns, values[rows, columns]
+    return places, found
 
 
 def slices(stop: int, step: int, start: int = 0) -> Iterator[slice]:
