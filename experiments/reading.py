@@ -5,8 +5,9 @@
     python experiments/reading.py write-csv FILE [--rows 5000000 --tags 500000 --seed 0]
 
 `xmc` reads Amazon-670K-shaped text at a tenth of the rows and at all of them, then from the cache. `csv` does
-the same for a table of titles and tags, TF-IDF included. Each read has a new process, with the file in the
-page cache. `added_mb` is its peak resident memory less what it held after its imports.
+the same for a table of titles and tags, with the command's defaults: TF-IDF and subwords. Each read has a new
+process, with the file in the page cache. `added_mb` is its peak resident memory less what it held after its
+imports. `serial_seconds` is the CPU time of the thread that feeds the others: more cores cannot shorten it.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from shaped import SHAPES, write_shaped
 
+from jslide.config import Config
 from jslide.data.sources import read_training
 from jslide.io import cache, parallel
 from jslide.io.matrices import offsets_of
-from jslide.io.options import ReadOptions
 
 WORDS = 300_000
 CHUNK_ROWS = 250_000
@@ -79,8 +80,10 @@ def _memory_mb(key: str) -> float:
 def _read(path: Path, use_cache: bool, threads: int) -> dict[str, Any]:
     parallel.MAX_THREADS = threads
     before, wall, cpu = _memory_mb("VmRSS"), time.perf_counter(), time.process_time()
-    data, schema = read_training(path, ReadOptions(cache=use_cache))
+    serial = time.thread_time()
+    data, schema = read_training(path, Config(cache=use_cache))
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    serial = time.thread_time() - serial
     cache.wait_for_writes()
     arrays = [array for m in (data.features, data.labels) for array in (m.data, m.indices, m.indptr)]
     file_mb = path.stat().st_size / 1e6
@@ -92,6 +95,7 @@ def _read(path: Path, use_cache: bool, threads: int) -> dict[str, Any]:
         "file_mb": file_mb,
         "seconds": wall,
         "cpu_seconds": cpu,
+        "serial_seconds": serial,
         "mb_per_second": file_mb / wall,
         "csr_mb": sum(array.nbytes for array in arrays) / 1e6,
         "peak_mb": _memory_mb("VmHWM"),

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import unicodedata
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy.sparse import csr_matrix
 
 from jslide.data.tokens import well_formed
 from jslide.data.words import Named, count_terms
-from jslide.io.matrices import RowStack, as_indicator, make_csr, offsets_of, row_slices
+from jslide.io.matrices import as_indicator, make_csr, offsets_of, row_sizes, rows_between
 from jslide.io.options import ReadOptions
 from jslide.io.parallel import ordered_map
-from jslide.io.records import Columns, Records
+from jslide.io.records import LABEL_LISTS, Columns, Records
 
 
 class Corpus(NamedTuple):
@@ -47,31 +51,41 @@ def read_corpus(blocks: Iterable[Records], options: ReadOptions) -> Corpus:
 
 
 def _encode(records: Records, options: ReadOptions) -> Corpus:
-    names = records.labels
-    if not all(map(str.isascii, names)):
-        # An accent may be saved as one character or as two, and the tag is the same.
-        names = [unicodedata.normalize("NFC", name) for name in names]
-    encoded = pa.array(names, pa.large_string()).dictionary_encode()
-    offsets = offsets_of(np.array(records.label_counts, np.int64))
-    labels = make_csr(None, encoded.indices.to_numpy().copy(), offsets, len(encoded.dictionary))
     counts = count_terms(records.texts, options.ngrams, options.word_rule, options.subwords)
     ids = None if records.ids is None else pa.array(records.ids, pa.large_string())
     texts = pa.array(map(well_formed, records.texts), pa.large_string()) if options.keeps_texts else None
-    named = Named(as_indicator(labels), encoded.dictionary)
-    return Corpus(counts, named, records.fields, records.columns, ids, texts)
+    labels = _numbered(pa.array([], LABEL_LISTS) if records.labels is None else records.labels)
+    return Corpus(counts, labels, records.fields, records.columns, ids, texts)
+
+
+def _numbered(lists: pa.Array) -> Named:
+    names = lists.flatten()
+    if not pc.all(pc.string_is_ascii(names), min_count=0).as_py():
+        # An accent may be saved as one character or as two, and the tag is the same.
+        names = pa.array([unicodedata.normalize("NFC", name) for name in names.to_pylist()], names.type)
+    encoded = names.dictionary_encode()
+    ids = encoded.indices.to_numpy().copy()
+    labels = make_csr(None, ids, lists.offsets.to_numpy().copy(), len(encoded.dictionary))
+    return Named(as_indicator(labels), encoded.dictionary)
 
 
 class _NamedStack:
-    """Each block numbers its own columns, so that none waits for another. They are united in groups."""
+    """Each block numbers its own columns, so that none waits for another. A thread unites them in groups."""
 
     def __init__(self) -> None:
-        self._rows, self._names = RowStack(), pa.array([], pa.large_string())
+        self._names = pa.array([], pa.large_string())
         self._waiting: list[Named] = []
+        self._blocks: deque[tuple[csr_matrix, np.ndarray]] = deque()  # each with its columns' places in names
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="jslide-read")
+        self._tasks: list[Future[None]] = []
 
     def append(self, block: Named) -> None:
+        self._tasks.append(self._thread.submit(self._take, block))
+
+    def _take(self, block: Named) -> None:
         self._waiting.append(block)
         # Uniting hashes the known names again, so it waits until they are the smaller part of the work.
-        if sum(len(block.names) for block in self._waiting) > 2 * len(self._names):
+        if sum(len(block.names) for block in self._waiting) > 4 * len(self._names):
             self._unite()
 
     def _unite(self) -> None:
@@ -80,17 +94,31 @@ class _NamedStack:
         ).dictionary_encode()
         ids = encoded.indices.to_numpy()[len(self._names) :]  # known names come first, and so keep their ids
         for matrix, names in self._waiting:
-            matrix.indices, ids = ids[matrix.indices], ids[len(names) :]
-            self._rows.append(matrix)
+            self._blocks.append((matrix, ids[: len(names)]))
+            ids = ids[len(names) :]
         self._names, self._waiting = encoded.dictionary, []
 
     def finish(self) -> Named:
+        with self._thread:
+            for task in self._tasks:
+                task.result()
         self._unite()
         order = pc.sort_indices(self._names).to_numpy()
         rank = np.empty(len(order), np.int32)
         rank[order] = np.arange(len(order))
-        matrix = self._rows.finish(len(order))
-        for part in row_slices(matrix):
-            part.indices[:] = rank[part.indices]
-            part.sort_indices()
-        return Named(matrix, self._names.take(order))
+        return Named(_stacked(self._blocks, rank), self._names.take(order))
+
+
+def _stacked(blocks: deque[tuple[csr_matrix, np.ndarray]], rank: np.ndarray) -> csr_matrix:
+    """Column c of a block moves to `rank[places[c]]`. Each block is freed once it is copied."""
+    offsets = offsets_of(np.concatenate([np.empty(0, np.int32), *(row_sizes(m) for m, _ in blocks)]))
+    whole = make_csr(np.empty(offsets[-1], np.float32), np.empty(offsets[-1], np.int32), offsets, len(rank))
+
+    def copy(rows: tuple[int, int], block: csr_matrix, places: np.ndarray) -> None:
+        part = rows_between(whole, *rows)
+        part.data[:], part.indices[:] = block.data, rank[places][block.indices]
+        part.sort_indices()
+
+    spans = itertools.pairwise(offsets_of(np.array([m.shape[0] for m, _ in blocks], np.int64)))
+    list(ordered_map(lambda job: copy(*job), ((rows, *blocks.popleft()) for rows in spans)))
+    return whole

@@ -16,8 +16,9 @@ from scipy.sparse import csr_matrix
 from jslide.data.fields import ENCODERS, FieldEncoder
 from jslide.data.words import SUBWORD, Named, ascii_terms, count_terms, positions_in
 from jslide.errors import DataError
-from jslide.io.matrices import make_csr, renumber, row_slices
+from jslide.io.matrices import column_counts, make_csr, renumber, row_slices
 from jslide.io.options import ReadOptions
+from jslide.io.parallel import map_blocks
 
 logger = logging.getLogger("jslide")
 
@@ -92,12 +93,10 @@ class Featurizer:
     def _weigh(self, counts: csr_matrix, *fields: csr_matrix) -> csr_matrix:
         # The values are copied, since the cache may still be writing the counts.
         weights = make_csr(counts.data.copy(), counts.indices, counts.indptr, counts.shape[1])
-        for part in row_slices(weights):
-            self._to_tfidf(part)
+        map_blocks(self._to_tfidf, list(row_slices(weights)))
         if fields:
             weights += sum(fields[1:], fields[0]) * np.float32(FIELD_WEIGHT / len(self.encoders) ** 0.5)
-            for part in row_slices(weights):
-                _to_unit_length(part)
+            map_blocks(_to_unit_length, list(row_slices(weights)))
         return weights
 
     def _to_tfidf(self, counts: csr_matrix) -> None:
@@ -139,7 +138,7 @@ def fit_featurizer(
     )
     parts = [counts, *fitted._encoded(fields)]
     terms = pa.concat_arrays([part.names for part in parts])
-    rows_with = np.concatenate([np.bincount(m.indices, minlength=m.shape[1]) for m, _ in parts])
+    rows_with = np.concatenate([column_counts(part.matrix) for part in parts])
     idf = np.log(np.float32(counts.matrix.shape[0]) / np.maximum(rows_with, 1).astype(np.float32)) + 1
     new = np.flatnonzero((positions_in(terms, old.vocabulary) < 0) & (rows_with > 0))
     room = max(options.max_vocabulary - len(old.vocabulary), 0)

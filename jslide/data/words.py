@@ -14,13 +14,13 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.sparse import csr_matrix
+from scipy.sparse import csr_matrix, hstack
 
 from jslide.io.matrices import make_csr, offsets_of
 
@@ -79,15 +79,15 @@ def count_terms(texts: Sequence[str], ngrams: int, word_rule: int, subwords: boo
         within_text = rows[:runs] == rows[length - 1 :]
         terms.append(joined.filter(within_text))
         term_rows.append(rows[:runs][within_text])
-    for pieces, owners in _subwords(words, rows) if subwords else ():
-        terms.append(pieces)
-        term_rows.append(owners)
-    encoded = pa.concat_arrays(terms).dictionary_encode()
-    rows = np.concatenate(term_rows)
-    ids = encoded.indices.to_numpy()[np.argsort(rows, kind="stable")]
-    counts = make_csr(None, ids, offsets_of(np.bincount(rows, minlength=len(texts))), len(encoded.dictionary))
-    counts.sum_duplicates()
-    return Named(counts, encoded.dictionary)
+    counts = _counted(terms, term_rows, len(texts))
+    if not subwords:
+        return counts
+    near = _are_near_the_start(words, rows)
+    uses = _counted([words.filter(near)], [rows[near]], len(texts))
+    pieces = _subwords(uses.names)  # of each distinct word, however often it is used
+    matrix = hstack([counts.matrix, uses.matrix @ pieces.matrix], "csr")
+    matrix.sort_indices()
+    return Named(matrix, pa.concat_arrays([counts.names, pieces.names]))
 
 
 def ascii_terms(text: str, ngrams: int, word_rule: int, subwords: bool = False) -> list[str]:
@@ -112,24 +112,40 @@ def positions_in(terms: pa.Array, known: Sequence[str]) -> np.ndarray:
     return found.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
 
 
-def _subwords(words: pa.Array, rows: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    """For each place in a word, the subwords that start there, and the text that each is from."""
+def _counted(terms: list[pa.Array], rows: list[np.ndarray], row_count: int) -> Named:
+    """How often each row has each term. `rows` has the row of each of `terms`."""
+    encoded, owners = pa.concat_arrays(terms).dictionary_encode(), np.concatenate(rows)
+    ids = encoded.indices.to_numpy()[np.argsort(owners, kind="stable")]
+    offsets = offsets_of(np.bincount(owners, minlength=row_count))
+    counts = make_csr(None, ids, offsets, len(encoded.dictionary))
+    counts.sum_duplicates()
+    return Named(counts, encoded.dictionary)
+
+
+def _are_near_the_start(words: pa.Array, rows: np.ndarray) -> np.ndarray:
+    starts = offsets_of(pc.utf8_length(words).to_numpy() + 1)[:-1]
+    is_first = np.diff(rows, prepend=-1) != 0
+    return starts - np.maximum.accumulate(np.where(is_first, starts, 0)) < _SUBWORD_REACH
+
+
+def _subwords(words: pa.Array) -> Named:
+    """Counts [words, subwords]."""
 
     def joined(*parts: Any) -> pa.Array:
         return pc.binary_join_element_wise(
             *(pa.scalar(p, words.type) if isinstance(p, str) else p for p in (*parts, ""))
         )
 
-    sizes = pc.utf8_length(words).to_numpy()
-    starts = offsets_of(sizes + 1)[:-1]
-    is_first = np.diff(rows, prepend=-1) != 0
-    near = starts - np.maximum.accumulate(np.where(is_first, starts, 0)) < _SUBWORD_REACH
-    marked = joined("<", pc.utf8_slice_codeunits(words.filter(near), 0, _SUBWORD_REACH), ">")
-    rows, sizes = rows[near], np.minimum(sizes[near], _SUBWORD_REACH) + 2
+    marked = joined("<", pc.utf8_slice_codeunits(words, 0, _SUBWORD_REACH), ">")
+    sizes, places = pc.utf8_length(marked).to_numpy(), np.arange(len(words))
+    pieces, owners = [words[:0]], [places[:0]]
     for start in range(int(sizes.max(initial=0)) - _SUBWORD_SIZE + 1):
         fits = sizes >= start + _SUBWORD_SIZE
-        marked, rows, sizes = marked.filter(fits), rows[fits], sizes[fits]
-        yield joined(SUBWORD, pc.utf8_slice_codeunits(marked, start, start + _SUBWORD_SIZE)), rows
+        marked, places, sizes = marked.filter(fits), places[fits], sizes[fits]
+        pieces.append(pc.utf8_slice_codeunits(marked, start, start + _SUBWORD_SIZE))
+        owners.append(places)
+    counts, names = _counted(pieces, owners, len(words))
+    return Named(counts, joined(SUBWORD, names))
 
 
 def _split(texts: Sequence[str], rule: _Rule) -> tuple[pa.Array, np.ndarray]:

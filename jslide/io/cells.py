@@ -12,7 +12,7 @@ from jslide.errors import DataError
 from jslide.io import values
 from jslide.io.labels import LabelCells, flag
 from jslide.io.options import ReadOptions
-from jslide.io.records import Columns, Records
+from jslide.io.records import LABEL_LISTS, Columns, Records
 
 Value = TypeVar("Value")
 
@@ -52,15 +52,14 @@ def as_records(blocks: Iterable[Cells], options: ReadOptions, name: str) -> Iter
         joined = list(map(" ".join, zip(*texts, strict=True))) if texts else [""] * block.rows
         records = Records(joined, columns=columns)
         if isinstance(columns.label, str):
-            if found := labels.all_at_once(block.by_column[columns.label]):
-                records.labels, records.label_counts = found
-            else:
-                for names in read(labels, columns.label):
-                    records.add_labels(names)
+            records.labels = labels.all_at_once(block.by_column[columns.label])
+            if records.labels is None:
+                records.labels = pa.array(list(read(labels, columns.label)), LABEL_LISTS)
         elif columns.label:
-            for flags in zip(*(read(flag, column) for column in columns.label), strict=True):
-                # Named as in the options, so that a file which spells a column otherwise has the same labels.
-                records.add_labels(list(itertools.compress(options.label_column or (), flags)))
+            # Named as in the options, so that a file which spells a column otherwise has the same labels.
+            flags = zip(*(read(flag, column) for column in columns.label), strict=True)
+            names = [list(itertools.compress(options.label_column or (), row)) for row in flags]
+            records.labels = pa.array(names, LABEL_LISTS)
         if columns.id is not None:
             records.ids = list(read(values.text if columns.label else values.row_id, columns.id))
         for (key, (reader, kind)), column in zip(readers.items(), columns.fields, strict=False):

@@ -36,11 +36,11 @@ def read_label_texts(path: str, options: ReadOptions) -> LabelTexts:
             format, reading = "csv", replace(reading, header=False, label_column="1", text_columns=("2",))
         blocks = list(read_records(file, format, reading, labelled=format != "text"))
     texts = [text for block in blocks for text in block.texts]
-    if not (counts := [count for block in blocks for count in block.label_counts]):
+    if not (rows := [row for block in blocks if block.labels for row in block.labels.to_pylist()]):
         return LabelTexts(None, texts, file.name)
-    if odd := [(row, count) for row, count in enumerate(counts, 1) if count != 1]:
+    if odd := [(number, len(row)) for number, row in enumerate(rows, 1) if len(row) != 1]:
         raise DataError("row {} (from 1) has {} labels. Give each row one.".format(*odd[0]), file.name)
-    names = [unicodedata.normalize("NFC", name) for block in blocks for name in block.labels]
+    names = [unicodedata.normalize("NFC", name) for (name,) in rows]
     return LabelTexts(names, texts, file.name)
 
 

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from jslide.io.matrices import offsets_of
 from jslide.io.options import ReadOptions
@@ -20,7 +21,9 @@ logger = logging.getLogger("jslide")
 
 # Such as [misc] or <unk>: a label's name, or else a list of one, as Spark prints it.
 BRACKETED_NAME = re.compile(r"""(?!\[[-\d\s.]*\]|\{\})[\[{<](?!\s*[ub]?['"])[^\[\]{}<>]*[\]}>]""")
-_NEEDS_CARE = re.compile(r"[\[{(<\ud800-\udfff]")  # may open a list, or is half a character
+_OPENERS = "[{(<"  # of a printed list
+_NEEDS_CARE = re.compile(rf"[{re.escape(_OPENERS)}\ud800-\udfff]")  # one of those, or half a character
+_BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001))))  # all that `str.strip` takes off
 _BITS = dict.fromkeys(["0", "0.", "0.0", "false"], False) | dict.fromkeys(["1", "1.", "1.0", "true"], True)
 _FLAGS = _BITS | dict.fromkeys(["", "no", "n", "f"], False) | dict.fromkeys(["yes", "y", "t", "x"], True)
 
@@ -64,19 +67,19 @@ class LabelCells:
             )
         return [str(place) for place, bit in enumerate(names) if _BITS[bit.lower()]]
 
-    def all_at_once(self, cells: Sequence[Any]) -> tuple[list[str], list[int]] | None:
-        """The labels and each cell's count, where that takes only a split. Far quicker than cell by cell."""
+    def all_at_once(self, cells: Sequence[Any]) -> pa.Array | None:
+        """Each cell's labels, where that takes only a split. Far quicker than cell by cell."""
         separator = self._separator
         is_one_mark = len(separator) == 1 and separator != " "
         if self._has_lists or self._length or not (is_one_mark and are_strings(cells)):
             return None
         joined = separator.join(cells)
-        if _NEEDS_CARE.search(joined):
+        if any(map(joined.__contains__, _OPENERS)) if joined.isascii() else _NEEDS_CARE.search(joined):
             return None
-        names = list(map(str.strip, joined.split(separator)))
-        starts = offsets_of(np.array([cell.count(separator) for cell in cells]) + 1)[:-1]
-        counts = np.add.reduceat(np.fromiter(map(bool, names), np.int32, len(names)), starts)
-        return list(filter(None, names)), counts.tolist()
+        lists = pc.split_pattern(pa.array(cells, pa.large_string()), separator)
+        names = pc.utf8_trim(lists.flatten(), _BLANKS)
+        filled = pc.binary_length(names).to_numpy() > 0
+        return pa.LargeListArray.from_arrays(offsets_of(filled)[lists.offsets], names.filter(filled))
 
     def _names(self, cell: Any) -> list[str]:
         if not isinstance(cell, str):

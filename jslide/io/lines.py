@@ -9,8 +9,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from jslide.errors import DataError, counted
 from jslide.io.cells import Cells, as_records
+from jslide.io.matrices import offsets_of
 from jslide.io.options import ReadOptions
 from jslide.io.pairs import is_binary, marked_labels, read_binary
 from jslide.io.records import Columns, Records
@@ -53,7 +57,8 @@ def read_fasttext(file: TextFile, labelled: bool, is_csv: bool) -> Iterator[Reco
                     f"{file.name}, line {line}: a __label__ touches punctuation or other text. A comma that "
                     "ends a label is dropped, and all else up to the next blank is its name. Check it."
                 )
-        yield Records(texts, labels, counts)
+        offsets = offsets_of(np.array(counts, np.int64))
+        yield Records(texts, pa.LargeListArray.from_arrays(offsets, pa.array(labels, pa.large_string())))
 
 
 def read_with_labels(file: TextFile, labels_path: str, options: ReadOptions) -> Iterator[Records]:

@@ -8,11 +8,13 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.errors import DataError
+from jslide.io.parallel import map_blocks
 
 # The most rows, columns or stored values of a matrix. Ids stay below it, which leaves it free as the pad id.
 MAX_SIZE = 2**31 - 1
 SLICE_ROWS = 65_536
 _FEW_ROWS = 512
+_COUNTED_IDS = 1 << 23  # at once, since NumPy copies them to int64
 _BLANK = vars(csr_matrix((0, 0), dtype=np.float32))
 
 # What a reader of numbered rows gives: the fields of a `Dataset`, in their order.
@@ -72,7 +74,9 @@ def rows_at(matrix: csr_matrix, rows: np.ndarray) -> csr_matrix:
 
 def column_counts(matrix: csr_matrix) -> np.ndarray:
     """The rows that store each column."""
-    return np.bincount(matrix.indices, minlength=matrix.shape[1])
+    step = max(_COUNTED_IDS, 4 * matrix.shape[1])
+    parts = [matrix.indices[start : start + step] for start in range(0, matrix.nnz or 1, step)]
+    return np.sum(map_blocks(lambda ids: np.bincount(ids, minlength=matrix.shape[1]), parts), axis=0)
 
 
 def row_of(matrix: csr_matrix, position: int | np.integer) -> int:

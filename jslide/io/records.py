@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+LABEL_LISTS = pa.large_list(pa.large_string())
+
 
 class Columns(NamedTuple):
     """Names as the file spells them. A format without columns has none."""
@@ -32,13 +34,8 @@ class Records:
     """A block of rows. A reader that is `labelled` gives their labels."""
 
     texts: list[str] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)  # of all the records, one after another
-    label_counts: list[int] = field(default_factory=list)
+    labels: pa.Array | None = None  # of `LABEL_LISTS`, one list a row
     ids: list[str] | None = None
     # By the names in `ReadOptions.fields`: lists of categories, numbers, or vectors. Null where missing.
     fields: dict[str, pa.Array] = field(default_factory=dict)
     columns: Columns = field(default_factory=Columns)
-
-    def add_labels(self, labels: list[str]) -> None:
-        self.labels += labels
-        self.label_counts.append(len(labels))

@@ -19,6 +19,7 @@ from jslide.io.headers import (
     split_lines,
 )
 from jslide.io.options import ReadOptions
+from jslide.io.plain_rows import MOST_PLAIN_COLUMNS, plain_columns
 from jslide.io.streams import TextFile
 
 logger = logging.getLogger("jslide")
@@ -31,6 +32,9 @@ class TableReader:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * streams.MAX_LINE_BYTES))
         self._header = self._find_header()
         self._places = {name: self._header.names.index(name) for name in self._header.columns.used}
+        # A cheap first test for a header that is repeated, perhaps in another order: how it may end.
+        names = self._header.names if self._header.line and len(self._header.names) > 1 else []
+        self._last_names = {case(name) for name in names for case in (str, str.lower, str.upper, str.title)}
         self._warned_of_quote = self._warned_of_overflow = False
         self._empty_rows = 0
         if not options.header:
@@ -50,31 +54,57 @@ class TableReader:
                 head = more
 
     def __iter__(self) -> Iterator[Cells]:
-        columns, width = self._header.columns, len(self._header.names)
-        # A cheap first test for a header that is repeated, perhaps in another order.
-        names = self._header.names if self._header.line and width > 1 else []
-        spellings = {case(name) for name in names for case in (str, str.lower, str.upper, str.title)}
-        for rows in self._rows():
-            cells, lines = list[str](), list[int]()  # flat, since a list a row would keep the collector busy
-            for line, row in rows:
-                if len(row) != width or not "".join(row).strip():
-                    row = self._fitted(line, row)
-                if row and not (row[-1].strip() in spellings and self._is_header(line, row)):
-                    cells += row
-                    lines.append(line)
-            self._warn_of_overflow(cells, lines)
-            by_column: dict[str, Sequence[str]] = {
-                name: cells[at::width] for name, at in self._places.items()
-            }
-            if columns.id is not None:
-                by_column[columns.id] = list(map(str.strip, by_column[columns.id]))
-            if lines:
-                yield Cells(columns, by_column, len(lines), lines)
+        self._waiting: list[str] = []  # a quoted cell that is still open waits for the next block
+        self._line = self._header.last_line + 1  # of the first waiting line
+        for block in self._file:
+            text = self._file.decode(block)
+            if plain := self._plain_cells(block):
+                self._line += plain.rows
+                yield plain
+                continue
+            lines = split_lines(text)
+            self._note_titles(lines[: max(self._header.line - block.first, 0)], block.first)
+            self._waiting += lines[max(self._header.last_line + 1 - block.first, 0) :]
+            yield from self._checked_cells(self._complete_rows(more_to_come=True))
+        yield from self._checked_cells(self._complete_rows(more_to_come=False))
         if self._empty_rows:
             logger.warning(
                 f"{self._file.name}: {counted(self._empty_rows, 'blank row')} got blank predictions, to keep "
                 "the rows in step. Set id_column to skip them."
             )
+
+    def _plain_cells(self, block: streams.Lines) -> Cells | None:
+        """The rows of a block in which none needs a closer look."""
+        names, delimiter, last = self._header.names, self._header.delimiter, len(self._header.names) - 1
+        is_simple = delimiter in DELIMITERS and 0 < last < MOST_PLAIN_COLUMNS and names[last]
+        if not (
+            self._labelled and is_simple and block.first == self._line
+        ):  # past the header, and none waits
+            return None
+        found = plain_columns(block.data, delimiter, len(names), {*self._places.values(), last})
+        has_no_blank_row = any(all(map(str.strip, cells)) for cells in found.values())
+        if not (has_no_blank_row and self._last_names.isdisjoint(map(str.strip, found[last]))):
+            return None
+        by_column = {name: found[at] for name, at in self._places.items()}
+        return self._cells(by_column, range(block.first, block.first + len(found[last])))
+
+    def _checked_cells(self, rows: Iterator[tuple[int, list[str]]]) -> Iterator[Cells]:
+        width = len(self._header.names)
+        cells, lines = list[str](), list[int]()  # flat, since a list a row would keep the collector busy
+        for line, row in rows:
+            if len(row) != width or not "".join(row).strip():
+                row = self._fitted(line, row)
+            if row and not (row[-1].strip() in self._last_names and self._is_header(line, row)):
+                cells += row
+                lines.append(line)
+        self._warn_of_overflow(cells, lines)
+        if lines:
+            yield self._cells({name: cells[at::width] for name, at in self._places.items()}, lines)
+
+    def _cells(self, by_column: dict[str, list[str]], lines: Sequence[int]) -> Cells:
+        columns = self._header.columns
+        ids = {} if columns.id is None else {columns.id: list(map(str.strip, by_column[columns.id]))}
+        return Cells(columns, {**by_column, **ids}, len(lines), lines)
 
     def _fitted(self, line: int, row: list[str]) -> list[str]:
         """A blank row, or one of another width, with the header's. Empty if it is to be skipped."""
@@ -131,17 +161,6 @@ class TableReader:
             self._file.name,
             line,
         )
-
-    def _rows(self) -> Iterator[Iterator[tuple[int, list[str]]]]:
-        """Each block's rows with their line numbers. A quoted cell that is still open waits for the next."""
-        self._waiting: list[str] = []
-        self._line = self._header.last_line + 1  # of the first waiting line
-        for block in self._file:
-            lines = split_lines(self._file.decode(block))
-            self._note_titles(lines[: max(self._header.line - block.first, 0)], block.first)
-            self._waiting += lines[max(self._header.last_line + 1 - block.first, 0) :]
-            yield self._complete_rows(more_to_come=True)
-        yield self._complete_rows(more_to_come=False)
 
     def _note_titles(self, lines: list[str], first: int) -> None:
         titles = [
