@@ -18,14 +18,18 @@ from jslide.nn.variables import TrainingState
 from jslide.ops import noise
 from jslide.ops.assemble import RowQueue, assemble
 
-_BINS = 64
+_SIZES = 128
 _FREE_SHARE = 0.1  # of the table's first weights, so that a label starts out as its text
 
 
 def text_sizes(label_features: csr_matrix) -> tuple[int, ...]:
-    """All that the module's shapes depend on: the stored values, and the longest text in each bin."""
-    lengths = np.sort(np.diff(label_features.indptr))[::-1]
-    return max(label_features.nnz, 1), *lengths[:: -(-len(lengths) // _BINS)].tolist()
+    """All that the module's shapes depend on: the values that the longest n texts store, for several n."""
+    totals = np.sort(np.diff(label_features.indptr))[::-1].cumsum()
+    return tuple(np.maximum(totals[_counts(len(totals)) - 1], 1).tolist())
+
+
+def _counts(labels: int) -> np.ndarray:
+    return np.geomspace(1, labels, _SIZES).round().astype(np.int64)
 
 
 class DualEncoder(SparseEncoder):
@@ -52,10 +56,10 @@ class DualEncoder(SparseEncoder):
             "init_scale": options["init_scale"] * _FREE_SHARE,
         }
         self.free_rows = RowTable(labels, hidden[-1], optimizer, rngs=noise.fold_in(rngs, 0), **like)
-        self._longest = sizes[1:]
+        self._sizes = sizes
         texts = (
-            jnp.zeros(sizes[0], jnp.int32),
-            jnp.zeros(sizes[0], jnp.float32),
+            jnp.zeros(sizes[-1], jnp.int32),
+            jnp.zeros(sizes[-1], jnp.float32),
             jnp.zeros(labels + 1, jnp.int32),
         )
         self._texts, self._is_free = TrainingState(texts), TrainingState(jnp.ones(labels, bool))
@@ -95,6 +99,6 @@ class DualEncoder(SparseEncoder):
     def capacity(self, slots: int) -> int:
         """Room for the texts of any active set. Its empty slots repeat ids, going round all of them."""
         labels = self.free_rows.rows
-        each = -(-labels // _BINS) * (1 + -(-slots // labels))  # the slots that a bin's labels may take
-        taken = np.diff(np.minimum(np.arange(len(self._longest) + 1) * each, slots))
-        return -(-max(int(taken @ self._longest), 1) // 64) * 64
+        repeats = 1 + -(-slots // labels)  # the most slots that one label may take
+        longest = self._sizes[np.searchsorted(_counts(labels), -(-slots // repeats))]
+        return -(-repeats * longest // 64) * 64

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+
+from jslide.ops.meshes import reshard
+from jslide.ops.shards import WHOLE
+from jslide.ops.sparse import SparseRows, stack_rows
 
 # While a function is differentiated: what each lookup passes its table, its inputs and its vectors through.
 on_lookup = contextvars.ContextVar[Callable[[Any, Any, jax.Array], jax.Array] | None](
@@ -27,7 +32,7 @@ def value_and_grads(
 
     Returns:
         The function's results; the gradient of the `nnx.Param`s, as nested dicts; and for each trained table
-        that was read, the gradient from each lookup.
+        that was read, the parts of its gradient.
     """
     graph, params, *rest = nnx.split(module, nnx.Param, ...)
     originals, tables = [each for _, each in nnx.iter_modules(module)], list[Any]()
@@ -54,7 +59,16 @@ def value_and_grads(
         params, zeros
     )
     nnx.update(module, changed)
-    table_grads = collections.defaultdict(list)
+    by_table = collections.defaultdict(list)
     for table, (inputs, _), grad in zip(tables, lookups, vector_grads, strict=True):
-        table_grads[table].append(table.gradient(inputs, grad))
-    return (value, aux), nnx.to_pure_dict(grads), dict(table_grads)
+        by_table[table].append((inputs, grad))
+    table_grads = {table: [table.gradient(*each) for each in _joined(own)] for table, own in by_table.items()}
+    return (value, aux), nnx.to_pure_dict(grads), table_grads
+
+
+def _joined(lookups: list[tuple[Any, jax.Array]]) -> list[tuple[Any, jax.Array]]:
+    """Lookups of sparse rows as one, which spares adding up gradients that have a row for each entry."""
+    if len(lookups) == 1 or not all(isinstance(inputs, SparseRows) for inputs, _ in lookups):
+        return lookups
+    inputs, grads = zip(*jax.tree.map(lambda x: reshard(x, WHOLE), lookups), strict=True)
+    return [(functools.reduce(stack_rows, inputs), jnp.concatenate(grads))]

@@ -48,6 +48,14 @@ class SparseRows(NamedTuple):
         return cls(jnp.where(ids < 0, PAD, ids).ravel(), values.ravel(), offsets, rows)
 
 
+def stack_rows(first: SparseRows, second: SparseRows) -> SparseRows:
+    """The rows of both. The spare capacity of `first` becomes empty entries of its last row."""
+    moved = second._replace(offsets=second.offsets + len(first.ids), rows=second.rows + first.row_count)
+    return SparseRows(
+        *map(jnp.concatenate, zip(first._replace(offsets=first.offsets[:-1]), moved, strict=True))
+    )
+
+
 def take(table: jax.Array, ids: jax.Array, fill: float = 0) -> jax.Array:
     """`table[ids]`, with `fill` for `PAD`."""
     return table.at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)

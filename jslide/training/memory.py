@@ -118,7 +118,7 @@ def needed_bytes(blueprint: Blueprint, data: Dataset, config: Config) -> int:
     if isinstance(network.encoder, DualEncoder):  # their gradient has at most a place for each feature
         entries += min(network.encoder.capacity(config.active_labels or 0), features)
     copies = 2 if current_backend() == "pallas" else 6  # XLA gathers and rewrites each moment's rows
-    words = copies * entries * hidden[0]
+    words = (2 if jax.default_backend() == "cpu" else copies) * entries * hidden[0]  # a CPU, a few at a time
     if is_nearly_dense(batch_size, entries, features) and data.label_features is None:
         words = features * (copies * hidden[0] + batch_size)
     if isinstance(sampler, PerRowSampler):

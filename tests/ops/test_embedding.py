@@ -5,7 +5,7 @@ import pytest
 
 from jslide.nn.row_grad import RowGrad, to_dense
 from jslide.ops.embedding import embed, embed_gradient, is_nearly_dense
-from jslide.ops.sparse import PAD
+from jslide.ops.sparse import PAD, stack_rows
 
 SHAPES = [([1], 1, 1), ([0, 3, 0, 70, 17, 0], 71, 129), ([5] * 7, 6, 37)]
 
@@ -28,6 +28,16 @@ def test_the_gradient_names_each_touched_row_once(backend, sparse_rows, lengths,
     )
     found = jax.jit(to_dense, static_argnums=0)(features, gradient)
     np.testing.assert_allclose(found, dense.T @ upstream, atol=1e-5)
+
+
+def test_stacked_rows_keep_their_entries_whatever_room_is_spare(backend, sparse_rows):
+    (first, above), (second, below) = sparse_rows([2, 0, 5], 9), sparse_rows([0, 4], 9)
+    assert first.ids[-1] == PAD
+    table, dense = np.random.default_rng(1).normal(size=(9, 3)).astype(np.float32), np.vstack([above, below])
+    rows = stack_rows(first, second)
+    np.testing.assert_allclose(sums := jax.jit(embed)(table, rows), dense @ table, atol=1e-5)
+    gradient = RowGrad(*jax.jit(embed_gradient, static_argnums=2)(rows, sums, 9))
+    np.testing.assert_allclose(to_dense(9, gradient), dense.T @ sums, atol=1e-4)
 
 
 def test_lowers_for_cuda(lower_for_cuda, sparse_rows):
