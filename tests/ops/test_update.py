@@ -7,7 +7,7 @@ from jslide.ops.sparse import PAD
 
 
 def rule(ids, gradient, rows, scalars):
-    return rows[0] - scalars[0] * gradient, rows[1] + ids
+    return rows[0] - scalars[0] * gradient, rows[1] + ids.astype(np.float32)
 
 
 @pytest.mark.parametrize("filled", [0, 4, 23, 50])
