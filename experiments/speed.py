@@ -3,6 +3,7 @@
     python experiments/speed.py                  # the two headline settings
     python experiments/speed.py --all            # every case
     python experiments/speed.py small --profile  # one case, with the time of each kernel
+    python experiments/speed.py --rivals jax torch full  # also beside what a user might run instead
 
 All data is synthetic, with the shape of a public benchmark. Each case prints one JSON line.
 """
@@ -12,11 +13,15 @@ from __future__ import annotations
 import argparse
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
+import os
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +32,7 @@ import dense_baseline
 import jax
 import jax.numpy as jnp
 import numpy as np
+import sampled_baselines
 from scipy import sparse
 from shaped import SHAPES, make_shaped
 from top_k import milliseconds
@@ -48,6 +54,7 @@ CONFIGS = Path(__file__).parent.parent / "configs"
 WINDOWS = 4  # timed apart, so that a stall of the host can be told from a slow step
 SMALL = {"batch_size": 256, "hidden": [128], "active_labels": 16_384}
 LARGE = {"batch_size": 1024, "hidden": [512], "active_labels": 32_768}
+COMPACT = {"weights_dtype": "bfloat16", "second_moment": "row", "b1": 0}
 
 
 class Case(NamedTuple):
@@ -71,6 +78,7 @@ CASES = {
     "gslide-wiki": Case("wikilshtc-325k", read_settings_file(CONFIGS / "gslide-wikilshtc-325k.json")),
     "6.7m-labels": Case("amazon-670k", SMALL, labels=6_700_910),
     "30m-labels": Case("amazon-670k", SMALL, labels=30_000_000),
+    "200m-labels": Case("amazon-670k", SMALL | COMPACT, labels=200_000_000),
 }
 
 
@@ -134,9 +142,31 @@ def endless_steps(engine: Engine, rows: int, rate: float) -> Iterator[int]:
         seen += rows
 
 
-def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[str, Any]:
+@contextlib.contextmanager
+def on_a_busy_core() -> Iterator[None]:
+    """This thread shares one core with a process that never sleeps. Linux only."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as loop:
+        try:
+            yield
+        finally:
+            loop.kill()
+            os.sched_setaffinity(0, cores)
+
+
+def rival_ms(name: str, case: Case, data: Dataset, seconds: float) -> float:
+    if name == "full":
+        return measure(case._replace(settings=case.settings | {"sampler": "full"}), data, seconds)["step_ms"]
+    batch, (width,), active = (case.settings[key] for key in SMALL)
+    return sampled_baselines.milliseconds_per_step(name, batch, width, active)
+
+
+def measure(
+    case: Case, data: Dataset, seconds: float, profile: bool = False, busy: bool = False
+) -> dict[str, Any]:
     """A window is about `seconds` of whole rebuild periods. A batch that closes early counts by its rows."""
-    config = resolve(Config.from_settings(case.settings), data)
+    config = resolve(Config.from_settings({"defaults_for": "gpu"} | case.settings), data)
     with use_backend(config.backend):
         began = time.perf_counter()
         blueprint, _, engine = start_engine(config, data)
@@ -153,11 +183,18 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
     run(period + 1)
     compiled = time.perf_counter()
     run(period)
-    count, windows = period * max(1, round(seconds / (time.perf_counter() - compiled))), []
-    for _ in range(WINDOWS):
-        start = time.perf_counter()
-        rows = run(count)
-        windows.append(round((time.perf_counter() - start) / rows * config.batch_size * 1e3, 4))
+    count = period * max(1, round(seconds / (time.perf_counter() - compiled)))
+
+    def timed_windows() -> Iterator[float]:
+        for _ in range(WINDOWS):
+            start = time.perf_counter()
+            rows = run(count)
+            yield round((time.perf_counter() - start) / rows * config.batch_size * 1e3, 4)
+
+    windows, more = list(timed_windows()), {}
+    if busy:
+        with on_a_busy_core():
+            more["busy_step_ms"] = round(sum(timed_windows()) / WINDOWS, 4)
     step_ms = sum(windows) / WINDOWS
     start = time.perf_counter()
     for _ in range(5):
@@ -169,6 +206,7 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
     return {
         "step_ms": round(step_ms, 4),
         "windows_ms": windows,
+        **more,
         "floor_ms": round(floor_ms(config, data), 4) if config.sampler == "shared" else None,
         "rebuild_share": round(rebuild_ms / period / step_ms, 3),
         "epoch_seconds": round(step_ms * data.features.shape[0] / config.batch_size / 1e3, 2),
@@ -182,7 +220,7 @@ def measure(case: Case, data: Dataset, seconds: float, profile: bool) -> dict[st
 
 def own_loop(case: Case, data: Dataset, seconds: float) -> float:
     """Milliseconds a step of the loop in docs/library.md, on the command's modules and batches."""
-    config = resolve(Config.from_settings(case.settings), data)
+    config = resolve(Config.from_settings({"defaults_for": "gpu"} | case.settings), data)
     blueprint, examples = Blueprint.of(config, data), Examples(data.features, data.labels)
     adam = dataclasses.replace(blueprint.head["optimizer"], learning_rate=config.learning_rate)
     words = jslide.RowTable(data.features.shape[1], config.hidden[-1], adam, rngs=jax.random.key(0))
@@ -235,6 +273,8 @@ def main() -> None:
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--own-loop", action="store_true", help="also time a loop over the public modules")
+    parser.add_argument("--busy", action="store_true", help="also time it on a core that a busy loop shares")
+    parser.add_argument("--rivals", nargs="+", default=[], choices=["jax", "torch", "full"])
     parser.add_argument("--seconds", type=float, default=0.6, help="of each timed window")
     parser.add_argument("--fraction", type=float, default=1.0, help="share of the rows to make")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
@@ -243,14 +283,18 @@ def main() -> None:
     made = {
         shape: make_shaped(SHAPES[shape], arguments.fraction) for shape in {CASES[n].shape for n in names}
     }
+    if "torch" in arguments.rivals:  # leaves it room on the card
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     prepare_jax()
     for name in names:
         case = CASES[name]._replace(settings=CASES[name].settings | parse_assignments(arguments.set))
-        result = measure(case, case_data(case, made[case.shape]), arguments.seconds, arguments.profile)
+        data = case_data(case, made[case.shape])
+        result = measure(case, data, arguments.seconds, arguments.profile, arguments.busy)
         if arguments.own_loop:
-            result["own_loop_ms"] = round(
-                own_loop(case, case_data(case, made[case.shape]), arguments.seconds), 4
-            )
+            result["own_loop_ms"] = round(own_loop(case, data, arguments.seconds), 4)
+        for rival in arguments.rivals if name in ("small", "large") else ():
+            ms = rival_ms(rival, case, data, arguments.seconds)
+            result |= {f"{rival}_ms": round(ms, 3), f"{rival}_speed_up": round(ms / result["step_ms"], 2)}
         if not case.labels:
             baseline = yardstick(case.shape, case.settings["batch_size"], case.settings["hidden"][0])
             result |= {"yardstick_ms": round(baseline, 3), "speed_up": round(baseline / result["step_ms"], 2)}
