@@ -2,7 +2,7 @@
 
     python experiments/encoder_speed.py data/debian-text/train.jsonl [--encoder NAME --batch 256 --tokens 128]
 
-Both read the same rows with the same cut-off, multiply in bfloat16 on a card, and train each label's free vector
+Both read the same rows with the same cut-off, multiply in bfloat16 on a card, and train a vector a label
 against uniform negatives. Neither reads label text. The first epoch warms up, and the second is timed.
 PyTorch gets its batches tokenized and on the card beforehand, each padded to its longest row.
 """
