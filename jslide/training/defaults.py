@@ -56,7 +56,7 @@ def resolve(config: Config, data: Dataset) -> Config:
 
 def _network(run: _Choices) -> None:
     is_wide = run.labels > 10_000 and run.features + run.labels <= _WIDE_ROWS
-    run.default("hidden", (256 if run.is_lean else 1024 if is_wide else 512,))
+    run.default("hidden", (320 if run.is_lean else 1024 if is_wide else 512,))
     # A true label must be able to outweigh all the others, whose sum grows with their number.
     scale = max(8.0, 5 + 0.95 * math.log(run.labels))
     run.default("scale", round(scale * (1.25 if run.has_common_labels else 1), 1))

@@ -47,7 +47,7 @@ def test_any_shape_gets_a_plan_and_resolving_again_changes_nothing(shape, device
     assert config.epochs * -(-shape[0] // min(config.batch_size, shape[0])) >= 200
 
 
-@pytest.mark.parametrize(("platform", "width"), [("cpu", 256), ("gpu", 1024)])
+@pytest.mark.parametrize(("platform", "width"), [("cpu", 320), ("gpu", 1024)])
 def test_large_data_gets_a_lean_network_on_a_cpu_and_the_choice_is_recorded(platform, width, monkeypatch):
     data = shaped(30_000, 100, 20_000)
     monkeypatch.setattr("jax.default_backend", lambda: platform)
