@@ -158,7 +158,7 @@ def on_a_busy_core() -> Iterator[None]:
 def rival_ms(name: str, case: Case, data: Dataset, seconds: float) -> float:
     if name == "full":
         return measure(case._replace(settings=case.settings | {"sampler": "full"}), data, seconds)["step_ms"]
-    batch, (width,), active = (case.settings[key] for key in SMALL)
+    batch, (width,), active = (case.settings[key] for key in ("batch_size", "hidden", "active_labels"))
     return sampled_baselines.milliseconds_per_step(name, batch, width, active)
 
 
@@ -166,7 +166,7 @@ def measure(
     case: Case, data: Dataset, seconds: float, profile: bool = False, busy: bool = False
 ) -> dict[str, Any]:
     """A window is about `seconds` of whole rebuild periods. A batch that closes early counts by its rows."""
-    config = resolve(Config.from_settings({"defaults_for": "gpu"} | case.settings), data)
+    config = resolve(Config.from_settings(case.settings), data)
     with use_backend(config.backend):
         began = time.perf_counter()
         blueprint, _, engine = start_engine(config, data)
@@ -220,7 +220,7 @@ def measure(
 
 def own_loop(case: Case, data: Dataset, seconds: float) -> float:
     """Milliseconds a step of the loop in docs/library.md, on the command's modules and batches."""
-    config = resolve(Config.from_settings({"defaults_for": "gpu"} | case.settings), data)
+    config = resolve(Config.from_settings(case.settings), data)
     blueprint, examples = Blueprint.of(config, data), Examples(data.features, data.labels)
     adam = dataclasses.replace(blueprint.head["optimizer"], learning_rate=config.learning_rate)
     words = jslide.RowTable(data.features.shape[1], config.hidden[-1], adam, rngs=jax.random.key(0))
@@ -287,7 +287,8 @@ def main() -> None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     prepare_jax()
     for name in names:
-        case = CASES[name]._replace(settings=CASES[name].settings | parse_assignments(arguments.set))
+        settings = {"defaults_for": "gpu"} | CASES[name].settings | parse_assignments(arguments.set)
+        case = CASES[name]._replace(settings=settings)
         data = case_data(case, made[case.shape])
         result = measure(case, data, arguments.seconds, arguments.profile, arguments.busy)
         if arguments.own_loop:

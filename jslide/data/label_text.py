@@ -18,7 +18,7 @@ from jslide.data.tfidf import with_terms
 from jslide.data.words import count_terms, positions_in
 from jslide.errors import DataError, counted
 from jslide.io.label_texts import LabelTexts, read_label_texts
-from jslide.io.matrices import make_csr, with_width
+from jslide.io.matrices import column_counts, make_csr, with_width
 from jslide.io.options import ReadOptions
 from jslide.io.pairs import is_binary, read_matrix
 
@@ -168,7 +168,7 @@ def _names_are_words(schema: Schema) -> bool:
     if not (schema.featurizer and schema.label_names):
         return False
     counts, words = count_terms(list(schema.label_names), 1, schema.featurizer.word_rule)
-    is_usual = np.bincount(counts.indices, minlength=len(words)) > max(schema.labels / 2, 1)
+    is_usual = column_counts(counts) > max(schema.labels / 2, 1)
     is_number = pc.utf8_is_numeric(words).to_numpy(zero_copy_only=False)
     is_shared = (positions_in(words, schema.featurizer.vocabulary) >= 0) & ~is_usual & ~is_number
     return 2 * int(np.count_nonzero(counts @ is_shared.astype(np.float32))) > schema.labels

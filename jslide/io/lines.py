@@ -57,8 +57,11 @@ def read_fasttext(file: TextFile, labelled: bool, is_csv: bool) -> Iterator[Reco
                     f"{file.name}, line {line}: a __label__ touches punctuation or other text. A comma that "
                     "ends a label is dropped, and all else up to the next blank is its name. Check it."
                 )
-        offsets = offsets_of(np.array(counts, np.int64))
-        yield Records(texts, pa.LargeListArray.from_arrays(offsets, pa.array(labels, pa.large_string())))
+        records = Records(texts)
+        if labelled:
+            offsets = offsets_of(np.array(counts, np.int64))
+            records.labels = pa.LargeListArray.from_arrays(offsets, pa.array(labels, pa.large_string()))
+        yield records
 
 
 def read_with_labels(file: TextFile, labels_path: str, options: ReadOptions) -> Iterator[Records]:

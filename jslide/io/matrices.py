@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -76,7 +77,8 @@ def column_counts(matrix: csr_matrix) -> np.ndarray:
     """The rows that store each column."""
     step = max(_COUNTED_IDS, 4 * matrix.shape[1])
     parts = [matrix.indices[start : start + step] for start in range(0, matrix.nnz or 1, step)]
-    return np.sum(map_blocks(lambda ids: np.bincount(ids, minlength=matrix.shape[1]), parts), axis=0)
+    counts = map_blocks(lambda ids: np.bincount(ids, minlength=matrix.shape[1]), parts)
+    return functools.reduce(np.add, counts)
 
 
 def row_of(matrix: csr_matrix, position: int | np.integer) -> int:

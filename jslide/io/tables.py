@@ -77,9 +77,8 @@ class TableReader:
         """The rows of a block in which none needs a closer look."""
         names, delimiter, last = self._header.names, self._header.delimiter, len(self._header.names) - 1
         is_simple = delimiter in DELIMITERS and 0 < last < MOST_PLAIN_COLUMNS and names[last]
-        if not (
-            self._labelled and is_simple and block.first == self._line
-        ):  # past the header, and none waits
+        starts_a_row = block.first == self._line  # it is past the header, and no quoted cell is open
+        if not (self._labelled and is_simple and starts_a_row):
             return None
         found = plain_columns(block.data, delimiter, len(names), {*self._places.values(), last})
         has_no_blank_row = any(all(map(str.strip, cells)) for cells in found.values())

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.config import Config
+from jslide.io.matrices import column_counts
 from jslide.training.defaults import REFIT_SHARE, resolve
 from jslide.training.retraining import TrainingSet
 from jslide.training.validation import hold_out
@@ -83,7 +84,7 @@ def _shuffled_in_runs(
 
 def _hiding(fold: Fold, labels: csr_matrix, rng: np.random.Generator) -> Fold:
     own, budget = labels[fold.rows], _HIDDEN_SHARE * len(fold.rows)
-    counts = np.bincount(own.indices, minlength=labels.shape[1])
+    counts = column_counts(own)
     order = rng.permutation(np.flatnonzero(counts <= budget / 4))
     is_hidden = np.zeros(labels.shape[1], np.float32)
     is_hidden[order[np.cumsum(counts[order]) <= budget]] = 1

@@ -20,6 +20,7 @@ from jslide.errors import ConfigError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, from_saved
 from jslide.inference.neighbours import kept_rows
+from jslide.io.matrices import column_counts
 from jslide.saved.parts import Saved
 from jslide.training import folder, picture
 from jslide.training.job import Job
@@ -66,7 +67,7 @@ def rescore(job: Job, saved: Saved, exclude: csr_matrix | None) -> dict[str, Any
     assert job.out
     model = from_saved(saved)
     _, changes = inherit_settings(job.config, model.settings, unset=KEYS)
-    counts = np.bincount(job.data.labels.indices, minlength=job.data.labels.shape[1])
+    counts = column_counts(job.data.labels)
     if trained_on := saved.part("sources"):
         is_same = trained_on.config == job.sources
     elif job.earlier:  # rehearsed rows were counted too

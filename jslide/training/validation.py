@@ -14,6 +14,7 @@ from scipy.sparse import csr_matrix
 from jslide.inference.device.backend import DeviceBackend
 from jslide.inference.metrics import Scorer
 from jslide.inference.ranking import top_scores
+from jslide.io.matrices import column_counts
 from jslide.nn.network import Network
 from jslide.nn.variables import TrainingState
 from jslide.training.feed import Examples
@@ -25,7 +26,7 @@ Weights = Any  # an `nnx.State`
 
 def hold_out(labels: csr_matrix, wanted: int, seed: int, among: np.ndarray | None = None) -> np.ndarray:
     """Up to `wanted` random rows `among` those given, sorted. Every label keeps a row in training."""
-    remaining = np.bincount(labels.indices, minlength=labels.shape[1])
+    remaining = column_counts(labels)
     among = np.arange(labels.shape[0]) if among is None else among
     wanted, held = min(wanted, len(among) // 2), []
     # Where nearly every row has a label of its own, the search is given up.
