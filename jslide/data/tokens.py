@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,8 +13,10 @@ from scipy.sparse import csr_matrix
 from jslide.errors import ConfigError
 from jslide.io.hub import load_tokenizer
 from jslide.io.matrices import RowStack, make_csr, offsets_of
+from jslide.io.parallel import map_blocks
 
 _BLOCK_TOKENS = 1 << 17  # kept from the texts of one call to the library, which shares them among its threads
+_BLOCKS_AT_ONCE = 3  # so that the library's threads need not wait for Python
 # The characters that are read for each token kept: at first, and then of a text that gave few tokens.
 _USUAL_CHARACTERS, _MOST_CHARACTERS = 16, 128
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -43,25 +45,29 @@ class Tokenizer:
                 f"tokens and prefix take {taken}. Raise it."
             )
 
-    def encode(self, texts: Iterable[str]) -> tuple[csr_matrix, int]:
+    def encode(self, texts: Sequence[str]) -> tuple[csr_matrix, int]:
         """Gives a row for each text, and the number of texts that were cut.
 
         The matrix is a ragged array: a row's `indices` are its ids in order, with repeats, and a blank text
         has none. Whatever sorts a row or sums its duplicates spoils it.
         """
         width, closing = load_tokenizer(self.json_text).get_vocab_size(), self._closing_ids()
-        most = _MOST_CHARACTERS * self.max_tokens
-        heads = ("" if text.isspace() else text[: most + 1] for text in texts)
-        stack, cut = RowStack(), 0
-        while block := list(itertools.islice(heads, -(-_BLOCK_TOKENS // self.max_tokens))):
-            rows = self._leading_ids(block)
+        most, size = _MOST_CHARACTERS * self.max_tokens, -(-_BLOCK_TOKENS // self.max_tokens)
+
+        def encode_block(start: int) -> tuple[csr_matrix, int]:
+            block = ["" if text.isspace() else text[: most + 1] for text in texts[start : start + size]]
+            rows, cut = self._leading_ids(block), 0
             for text, row in zip(block, rows, strict=True):
                 cut += len(row) > self.max_tokens or len(text) > most
                 if len(row) > self.max_tokens:
                     row[self.max_tokens - len(closing) :] = closing
             ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
-            stack.append(make_csr(None, ids, offsets_of(np.array([len(row) for row in rows])), width))
-        return stack.finish(width), cut
+            return make_csr(None, ids, offsets_of(np.array([len(row) for row in rows])), width), cut
+
+        stack, blocks = RowStack(), map_blocks(encode_block, range(0, len(texts), size), _BLOCKS_AT_ONCE)
+        for tokens, _ in blocks:
+            stack.append(tokens)
+        return stack.finish(width), sum(cut for _, cut in blocks)
 
     def _leading_ids(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, or of enough of its start."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.util
 import itertools
 import logging
@@ -442,11 +443,16 @@ class Model:
     ) -> Any:
         k, nothing = min(k, self.schema.labels), 0 if probabilities else -np.inf
         ids, scores = np.full((len(own), k), -1, np.int32), np.full((len(own), k), nothing, np.float32)
+
+        def fill(fetch: int, rows: Rows) -> None:
+            asked = rows._replace(only=only), self._backend_for(search), k, fetch, search, probabilities
+            best = self._ranking.best(*asked)
+            ids[rows.numbers, : best[0].shape[1]], scores[rows.numbers, : best[0].shape[1]] = best
+
+        overlaps = len(own) > _BLOCK_ROWS and hasattr(self._backend_for(search), "overlap")
+        map_rows = self._device.overlap if overlaps else map
         for fetch, some in self._fetches(k, banned):
-            for rows in self._blocks(given, own, banned, fetch, some):
-                asked = rows._replace(only=only), self._backend_for(search), k, fetch, search, probabilities
-                best = self._ranking.best(*asked)
-                ids[rows.numbers, : best[0].shape[1]], scores[rows.numbers, : best[0].shape[1]] = best
+            list(map_rows(functools.partial(fill, fetch), self._blocks(given, own, banned, fetch, some)))
         if (blank := self._blank(given)).any():
             ids[blank], scores[blank] = -1, nothing
         return ids, scores

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -19,10 +20,13 @@ from jslide.io.headers import (
     split_lines,
 )
 from jslide.io.options import ReadOptions
+from jslide.io.parallel import ordered_map
 from jslide.io.plain_rows import MOST_PLAIN_COLUMNS, plain_columns
 from jslide.io.streams import TextFile
 
 logger = logging.getLogger("jslide")
+
+_THREADS = 3  # about half of their work holds the GIL
 
 
 class TableReader:
@@ -56,9 +60,10 @@ class TableReader:
     def __iter__(self) -> Iterator[Cells]:
         self._waiting: list[str] = []  # a quoted cell that is still open waits for the next block
         self._line = self._header.last_line + 1  # of the first waiting line
-        for block in self._file:
-            text = self._file.decode(block)
-            if plain := self._plain_cells(block):
+        # Unlabelled rows may be coming down a pipe, and want their answers before more are read.
+        look_ahead = functools.partial(ordered_map, most_threads=_THREADS) if self._labelled else map
+        for block, text, plain in look_ahead(self._decoded, self._file):
+            if plain and block.first == self._line:  # no quoted cell is open
                 self._line += plain.rows
                 yield plain
                 continue
@@ -73,12 +78,14 @@ class TableReader:
                 "the rows in step. Set id_column to skip them."
             )
 
+    def _decoded(self, block: streams.Lines) -> tuple[streams.Lines, str, Cells | None]:
+        return block, self._file.decode(block), self._plain_cells(block)
+
     def _plain_cells(self, block: streams.Lines) -> Cells | None:
-        """The rows of a block in which none needs a closer look."""
+        """The rows of a block in which none needs a closer look, supposing that it starts with a row."""
         names, delimiter, last = self._header.names, self._header.delimiter, len(self._header.names) - 1
         is_simple = delimiter in DELIMITERS and 0 < last < MOST_PLAIN_COLUMNS and names[last]
-        starts_a_row = block.first == self._line  # it is past the header, and no quoted cell is open
-        if not (self._labelled and is_simple and starts_a_row):
+        if not (self._labelled and is_simple and block.first > self._header.last_line):
             return None
         found = plain_columns(block.data, delimiter, len(names), {*self._places.values(), last})
         has_no_blank_row = any(all(map(str.strip, cells)) for cells in found.values())

@@ -82,6 +82,8 @@ class Engine:
     def set(self, state: TrainState, totals: Totals, sampler: Any) -> None:
         self.leaves = jax.device_put(jax.tree.leaves((state, totals)), list(self._shardings))
         self.tables = jax.tree.leaves(sampler)
+        # From here on they are counted on the host, since asking the devices would wait for them.
+        self.steps = int(self.trainer.network(state, sampler).head.steps)
 
     def get(self) -> tuple[TrainState, Totals, Any]:
         """The next step takes these arrays away."""
@@ -102,10 +104,6 @@ class Engine:
     @property
     def network(self) -> Network:
         return self.trainer.network(*self.get()[::2])
-
-    @property
-    def steps(self) -> int:
-        return int(self.network.head.steps)
 
     def rebuild(self, same_hashes: bool = False) -> None:
         if self.rebuilds:
@@ -168,7 +166,7 @@ class Engine:
                     self.prepare_epoch(rows, number + 1)
                 if waits:
                     jax.block_until_ready((self.leaves, self.tables))
-                step, rows_seen = step + count, rows_seen + size
+                step, rows_seen, self.steps = step + count, rows_seen + size, self.steps + count
                 yield size
 
     def _launch_size(self) -> int:

@@ -94,7 +94,6 @@ class Loop:
         # Once, here, so that compiling them is not counted as evaluation.
         self._check_weights()
         self._evaluate(self.watched)
-        engine.launches[1].result()
         self.progress.seconds["compile"] += time.perf_counter() - began
         self.pauses = Pauses(self.config.checkpoint_seconds if task.out else 0, task.should_stop)
 
@@ -167,9 +166,12 @@ class Loop:
     def _epochs(self) -> None:
         progress, is_due, rows = self.progress, self.pauses.is_due, self._epoch_rows()
         while progress.epoch < progress.last_epoch:
-            with self.clock("train"):
-                if self.task.before_epoch and not progress.steps:
+            if self.task.before_epoch and not progress.steps:
+                with self.clock("train"):
                     self.engine.change(self.task.before_epoch)
+            with self.clock("compile"):  # no sooner, so that the first mining fills the wait
+                self.engine.launches[1].result()
+            with self.clock("train"):
                 first_step = self.engine.steps - progress.steps
                 rates = epoch_rates(self.config, progress)
                 fed = self.task.groups(self.engine.network) if self.task.groups else rows

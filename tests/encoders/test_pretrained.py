@@ -34,7 +34,11 @@ def test_minilm_gives_the_reference_s_vectors():
     np.testing.assert_allclose(found[:, :6], REFERENCE["minilm"]["vectors"], atol=1e-5)
 
 
-def test_a_long_text_is_cut_before_its_closing_token_and_counted(make_encoder, tmp_path):
+@pytest.mark.parametrize("block_tokens", [4, 100])
+def test_a_long_text_is_cut_before_its_closing_token_and_counted(
+    block_tokens, make_encoder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jslide.data.tokens._BLOCK_TOKENS", block_tokens)
     pretrained = read_pretrained(make_encoder(tmp_path))
     tokens, cut = tokenizer_of(with_cut_off(pretrained, 4)).encode(["bam ban bap", "bam bam", "", "\ud800"])
     rows = [row.tolist() for row in np.split(tokens.indices, tokens.indptr[1:-1])]

@@ -1,5 +1,6 @@
 import dataclasses
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -16,6 +17,7 @@ from jslide.errors import ConfigError, DataError
 from jslide.inference.device import backend as programs
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, load
+from jslide.ops.backend import current_backend, use_backend
 from jslide.saved.format_1 import Architecture
 
 SLIDE = Architecture(41, 5, (12, 7), activation="relu", scale=None, output_bias=True, normalize=False)
@@ -188,6 +190,24 @@ def test_threads_and_mixed_sizes_share_a_few_compilations(voting, make_voting, X
     assert after - before <= 8
     make_voting().predict(X)
     assert programs._encode._cache_size() + programs._score._cache_size() == after
+
+
+@pytest.mark.parametrize("make_model", ["jax"], indirect=True)
+def test_overlapped_blocks_keep_their_rows_and_the_chosen_back_end(voting, X, monkeypatch):
+    expected, seen, best = voting.predict(X), [], voting._ranking.best
+
+    def note(*asked):
+        seen.append((threading.current_thread() is threading.main_thread(), current_backend()))
+        with use_backend("xla"):  # the interpreter is slow
+            return best(*asked)
+
+    monkeypatch.setattr("jslide.inference.model._BLOCK_ROWS", 3)
+    monkeypatch.setattr(voting._ranking, "best", note)
+    with use_backend("interpret"):
+        ids, scores = voting.predict(X)
+    assert seen == [(False, "interpret")] * 5
+    np.testing.assert_array_equal(ids, expected[0])
+    np.testing.assert_allclose(scores, expected[1], atol=1e-4)
 
 
 def test_a_pickled_copy_predicts_the_same(model, X):

@@ -50,6 +50,13 @@ def test_a_blank_row_or_a_header_among_plain_rows_is_skipped(odd, write, plain_b
     assert sum(map(bool, plain_blocks)) > 5
 
 
+def test_lines_in_a_quoted_cell_are_no_rows_however_plain_they_look(write, plain_blocks):
+    inner = "word,wrong\n" * 20
+    data, schema = read_training(write(f'text,labels\n"{inner}",tag\n', "a.csv"), ReadOptions())
+    assert (data.labels.shape[0], list(schema.label_names)) == (1, ["tag"])
+    assert any(plain_blocks)
+
+
 @pytest.mark.parametrize("fault", ["a,b,c\n", "a,\"['b', 'c\"\n"])
 def test_lines_are_counted_through_plain_rows_and_others(fault, write, plain_blocks):
     rows = "word,tag\n" * 20

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,10 +25,11 @@ from jslide.inference.device.shortlists import Shortlister, choose_shortlister
 from jslide.inference.ranker import mean_log_odds
 from jslide.inference.ranking import Scores
 from jslide.inference.row_index import RowIndex
+from jslide.io.parallel import ordered_map
 from jslide.nn.label_index import LabelIndex
 from jslide.nn.network import Network, Unchanged, module_of
 from jslide.ops import processes
-from jslide.ops.backend import NO_TUNING, current_backend
+from jslide.ops.backend import NO_TUNING, current_backend, use_backend
 from jslide.ops.shards import make_mesh
 from jslide.ops.sparse import PAD
 from jslide.saved.folder import ProcessGroup
@@ -39,6 +40,7 @@ _UNCHANGED = Part("unchanged", {}, {})
 _CPU_BATCHES, _CARD_BATCHES = (1, 16, 64, 256), (16, 128, 1024)
 _MOST_RESULTS = 1 << 22  # rows times columns of one batch
 _IN_FLIGHT = 4  # batches queued on the device while the host prepares the next
+_OVERLAPPED = 3  # blocks of rows
 # Programs with collectives deadlock if two threads start them in different orders on different devices.
 _mesh_lock = threading.RLock()
 
@@ -131,6 +133,18 @@ class DeviceBackend:
             block = block if len(block) == size else np.pad(block, ((0, size - len(block)), (0, 0), (0, 0)))
             scores.append(_judge(weights, block))
         return np.concatenate(jax.device_get(scores))[:rows]
+
+    def overlap(self, function: Callable[[Any], Any], blocks: Iterable[Any]) -> Iterator[Any]:
+        """`map`, a few blocks at once, so that the host's work on one fills its waits for another."""
+        if self._shards.mesh is not None:  # processes must start their programs in the same order
+            return map(function, blocks)
+        chosen = current_backend()
+
+        def with_chosen(block: Any) -> Any:
+            with use_backend(chosen):  # which holds only in its thread
+                return function(block)
+
+        return ordered_map(with_chosen, blocks, _OVERLAPPED)
 
     def row_search(self, index: RowIndex, rows: csr_matrix, *sizes: int) -> DeviceIndex | None:
         """Something quicker than `row_index.nearest_rows` for many queries, if there is room for it."""
