@@ -206,18 +206,19 @@ def measure(
     rebuild_ms = (time.perf_counter() - start) / 5 * 1e3
     if profile:
         print_kernels(run, 20)
+    is_finite, memory = bool(np.isfinite(engine.get()[1].loss)), jax.devices()[0].memory_stats() or {}
+    engine.release()  # measuring the floor needs room
     return {
         "step_ms": round(step_ms, 4),
         "windows_ms": windows,
         **more,
         "floor_ms": round(floor_ms(config, data), 4) if config.sampler == "shared" else None,
+        "rebuild_ms": round(rebuild_ms, 2),
         "rebuild_share": round(rebuild_ms / period / step_ms, 3),
         "epoch_seconds": round(step_ms * data.features.shape[0] / config.batch_size / 1e3, 2),
         "compile_seconds": round(compiled - began, 1),
-        "finite": bool(np.isfinite(engine.get()[1].loss)),
-        "process_peak_gb": round(
-            (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9, 1
-        ),
+        "finite": is_finite,
+        "process_peak_gb": round(memory.get("peak_bytes_in_use", 0) / 1e9, 1),
     }
 
 

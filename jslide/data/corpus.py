@@ -45,7 +45,8 @@ def read_corpus(blocks: Iterable[Records], options: ReadOptions) -> Corpus:
         texts += [] if block.texts is None else [block.texts]
     joined = {column: pa.concat_arrays(fields.pop(column)) for column in list(fields)}
     strings = (pa.concat_arrays(parts) if parts else None for parts in (ids, texts))
-    corpus = Corpus(counts.finish(), labels.finish(), joined, columns, *strings)
+    all_counts, all_labels = ordered_map(_NamedStack.finish, (counts, labels))
+    corpus = Corpus(all_counts, all_labels, joined, columns, *strings)
     pa.default_memory_pool().release_unused()  # NumPy, which does the rest, cannot reuse Arrow's free pages
     return corpus
 

@@ -82,7 +82,8 @@ class Featurizer:
             counts += map(found.__getitem__, own)
             offsets.append(len(ids))
         arrays = np.array(counts, np.float32), np.array(ids, np.int32), np.array(offsets, np.int32)
-        self._to_tfidf(rows := make_csr(*arrays, len(self.vocabulary)))
+        rows = make_csr(*arrays, len(self.vocabulary))
+        self._to_tfidf(rows, out=rows)
         return rows
 
     def _encoded(self, fields: Fields) -> list[Named]:
@@ -91,23 +92,25 @@ class Featurizer:
         ]
 
     def _weigh(self, counts: csr_matrix, *fields: csr_matrix) -> csr_matrix:
-        # The values are copied, since the cache may still be writing the counts.
-        weights = make_csr(counts.data.copy(), counts.indices, counts.indptr, counts.shape[1])
-        map_blocks(self._to_tfidf, list(row_slices(weights)))
+        # Not in place, since the cache may still be writing the counts.
+        weights = make_csr(np.empty_like(counts.data), counts.indices, counts.indptr, counts.shape[1])
+        _ = self.subwords and self.is_subword  # now, or else each thread would work it out
+        blocks = list(zip(row_slices(counts), row_slices(weights), strict=True))
+        map_blocks(lambda both: self._to_tfidf(*both), blocks)
         if fields:
             weights += sum(fields[1:], fields[0]) * np.float32(FIELD_WEIGHT / len(self.encoders) ** 0.5)
             map_blocks(_to_unit_length, list(row_slices(weights)))
         return weights
 
-    def _to_tfidf(self, counts: csr_matrix) -> None:
-        counts.data[:] = (np.log(counts.data) + 1) * self.idf[counts.indices]
+    def _to_tfidf(self, counts: csr_matrix, out: csr_matrix) -> None:
+        out.data[:] = (np.log(counts.data) + 1) * self.idf[counts.indices]
         if self.subwords:
             rows = np.arange(counts.shape[0]).repeat(counts.indptr[1:] - counts.indptr[:-1])
             is_subword = self.is_subword[counts.indices]
             groups = 2 * rows + is_subword
-            lengths = np.sqrt(np.bincount(groups, np.square(counts.data)))
-            counts.data *= np.where(is_subword, SUBWORD_WEIGHT, 1) / lengths[groups]
-        _to_unit_length(counts)
+            lengths = np.sqrt(np.bincount(groups, np.square(out.data)))
+            out.data *= np.where(is_subword, SUBWORD_WEIGHT, 1) / lengths[groups]
+        _to_unit_length(out)
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

@@ -34,7 +34,7 @@ _IDF_POWER = 0.6
 _SAMPLE_VALUES = 1 << 20
 _BLOCK_ROWS = 256  # enough that a thread seldom waits for the interpreter's lock
 _HOST_ROWS = 16_384  # fewer do not repay compiling the search for an accelerator
-_DEVICE_THREADS = 8  # what a device leaves them is short NumPy calls, in which more only queue for the GIL
+_DEVICE_THREADS = 4  # what a device leaves them is short NumPy calls, in which more only queue for the GIL
 _BLOCK_VALUES = 1 << 22  # the most that a block's scratch arrays should hold
 
 

@@ -13,6 +13,7 @@ from jslide.inference.ranking import padded_size, top_allowed
 from jslide.inference.requests import Rows
 from jslide.inference.shortlist import NETWORK_LABELS, Shortlist
 from jslide.inference.signals import signals_of
+from jslide.inference.signals.protocol import read_signals
 from jslide.inference.tally import look_up
 from jslide.io.parallel import map_blocks, ordered_map
 from jslide.saved.parts import Part, Saved
@@ -83,10 +84,7 @@ class Ranker:
         return sigmoid(look_up(shortlist.ids, scores, ids, _following(shortlist, scores, logits)))
 
     def _judge(self, rows: Rows, backend: Any, search: str) -> tuple[Shortlist, np.ndarray]:
-        shortlist = Shortlist.of(
-            rows, [signal.read(rows, backend) for signal in self._signals], backend, search
-        )
-
+        shortlist = Shortlist.of(rows, read_signals(self._signals, rows, backend), backend, search)
         blocks = shortlist.blocks()
         if hasattr(backend, "judge") and len(blocks) >= _DEVICE_BLOCKS:
             scores = backend.judge(self._weights, ordered_map(shortlist.features_by_place, blocks))

@@ -49,8 +49,8 @@ def as_records(blocks: Iterable[Cells], options: ReadOptions, name: str) -> Iter
             cells if values.are_strings(cells := block.by_column[column]) else read(values.text, column)
             for column in columns.text
         ]
-        joined = list(map(" ".join, zip(*texts, strict=True))) if texts else [""] * block.rows
-        records = Records(joined, columns=columns)
+        joined = texts[0] if len(texts) == 1 else map(" ".join, zip(*texts, strict=True))
+        records = Records(list(joined) if texts else [""] * block.rows, columns=columns)
         if isinstance(columns.label, str):
             records.labels = labels.all_at_once(block.by_column[columns.label])
             if records.labels is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -24,14 +25,21 @@ def encode(encoder: LabelEncoder, ids: jax.Array, width: int) -> jax.Array:
 
 def encode_all(encoder: LabelEncoder, labels: int, rows: int, width: int) -> jax.Array:
     """[rows, width]: every label's vector, and then zeros."""
-    size = min(rows, _AT_ONCE)
-    ids = jnp.arange(rows + -rows % size, dtype=jnp.int32).reshape(-1, size)
+    starts = range(0, rows, size := min(rows, _AT_ONCE))
 
-    def of_chunk(ids: jax.Array) -> jax.Array:
-        return jnp.where(ids[:, None] < labels, encode(encoder, ids % labels, width), 0)
+    def of_chunk(start: jax.Array | int) -> jax.Array:
+        return encode(encoder, _ids_from(start, size, labels), width)
 
-    if isinstance(first := of_chunk(ids[0]), jax.core.Tracer) and len(ids) > 1:
-        return jax.lax.map(of_chunk, ids).reshape(-1, width)[:rows]
-    return jnp.concatenate([first, *map(of_chunk, ids[1:])])[
-        :rows
-    ]  # outside jit, a loop would compile each time
+    if isinstance(first := of_chunk(0), jax.core.Tracer) and len(starts) > 1:
+        return _joined([jax.lax.map(of_chunk, jnp.array(starts, jnp.int32)).reshape(-1, width)], labels, rows)
+    return _joined([first, *map(of_chunk, starts[1:])], labels, rows)  # outside jit, a loop would recompile
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _ids_from(start: jax.Array | int, size: int, labels: int) -> jax.Array:
+    return (jnp.int32(start) + jnp.arange(size, dtype=jnp.int32)) % labels
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _joined(chunks: list[jax.Array], labels: int, rows: int) -> jax.Array:
+    return jnp.pad(jnp.concatenate(chunks)[:labels], ((0, rows - labels), (0, 0)))

@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
 class Mined(NamedTuple):
     """What an epoch trains with. A checkpoint keeps it, since the weights that found it are gone."""
 
-    negatives: Any  # [rows] label ids, or -1
+    negatives: Any  # [rows, n] label ids, or -1
     groups: Any  # [groups, n] rows that share a batch, or -1; None if all are shuffled
 
 

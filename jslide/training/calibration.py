@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 
@@ -86,11 +86,14 @@ class Calibration:
         inherited = [
             part for part in (self._earlier.parts if self._earlier else ()) if part.kind in KINDS.values()
         ]
-        if rankers := ranker.fit_rankers(studies, self._config.seed) if studies else inherited:
-            if was_studied and self._studied_vectors:
-                vectors = self._studied_vectors
-            else:
-                vectors = self._row_vectors(DeviceBackend.from_parts(saved.parts[:2], {}, 1))
+        if studies or inherited:
+            with ThreadPoolExecutor(1) as pool:
+                fitting = pool.submit(ranker.fit_rankers, studies, self._config.seed) if studies else None
+                if was_studied and self._studied_vectors:
+                    vectors = self._studied_vectors
+                else:
+                    vectors = self._row_vectors(DeviceBackend.from_parts(saved.parts[:2], {}, 1))
+            rankers = fitting.result() if fitting else inherited
             ranked = saved._replace(
                 parts=[*saved.parts, *vectors, *self._encoder_parts(slice(None)), *rankers]
             )

@@ -91,15 +91,19 @@ class EncoderPlan:
         return self.samples and self.config.mining != "none"
 
     @property
+    def mined_a_row(self) -> int:
+        return self.mines * (_NEGATIVES_A_ROW if self.label_tokens.nnz else 1)
+
+    @property
     def groups_rows(self) -> bool:
         """Whether similar rows share a batch. That pays where most of a step's labels are its own rows'."""
         return self.mines and self.label_tokens.nnz > 0
 
     @property
     def sampler(self) -> Sampler:
-        """Draws what is not mined, uniformly."""
+        """Draws what is not mined, uniformly. A sampler must draw at least one."""
         labels, has_text = self.labels.shape[1], self.label_tokens.nnz > 0
-        drawn = self.negatives - self.batch_size * (self.mines and has_text)
+        drawn = max(self.negatives - self.batch_size * self.mined_a_row * has_text, 1)
         return (
             SharedSampler(labels, drawn, tables=0, weighted=not has_text)
             if self.samples

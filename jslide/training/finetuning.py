@@ -48,7 +48,7 @@ _SCALE, _DROPOUT = 16.0, 0.1
 _WARM_UP = 1 / 15  # of the steps
 _FREE_ADAM = RowAdam(4e-3, b1=0.8, b2=0.99, eps=5e-5)
 _FREE_LENGTH = 0.2  # at first, of the free row of a label with no text: short, so that it can turn quickly
-_MINED, _LEFT_OUT = 16, 16  # labels a row: those that its negative is drawn from, and true ones that are not
+_MINED, _LEFT_OUT = 16, 16  # labels a row: those that its negatives are drawn from, and true ones left out
 _TIMED_ROWS = 32
 
 
@@ -133,7 +133,9 @@ class Finetuning:
         plan, part, key = self.plan, transformer_part(self.plan.pretrained), jax.random.key(self.config.seed)
         common: dict[str, Any] = {"rngs": key, "mesh": plan.shards.mesh}
         sizes, none = (len(self._counts), part.config["width"]), np.full(len(plan.rows), -1, np.int32)
-        mined = Mined(none, in_groups(none) if plan.groups_rows else None)
+        mined = Mined(
+            none[:, None].repeat(plan.mined_a_row, 1), in_groups(none) if plan.groups_rows else None
+        )
         transformer = Transformer(**part.config, optimizer=words_adam, **common)
         transformer.load_part(copy.deepcopy(part))  # which the steps will take away
         free_rows = RowTable(*sizes, _FREE_ADAM, init_scale=0, **common)
@@ -173,11 +175,11 @@ class Finetuning:
         )
 
     def _mine(self, data: Examples, network: Network) -> None:
-        """Gives each row one of its nearest wrong labels, and similar rows to share its batch.
+        """Gives each row some of its nearest wrong labels, and similar rows to share its batch.
 
-        Should that label be a true one, the loss knows it.
+        Should such a label be a true one, the loss knows it.
         """
-        towers, rows = network.encoder, np.arange(data.labels.shape[0])
+        towers = network.encoder
         left_out = padded_ids(largest(data.labels, _LEFT_OUT, ordered=False), _LEFT_OUT)
         left_out = left_out if data.exclude is None else np.hstack([left_out, data.exclude])
         rng = np.random.default_rng([self.config.seed, int(towers.free_rows.steps)])
@@ -187,7 +189,8 @@ class Finetuning:
                 vectors, self._label_vectors(towers), left_out, _MINED, method=self.config.mining, key=key
             )
         )
-        chosen = found[rows, rng.integers(np.maximum((found >= 0).sum(axis=1), 1))]
+        shuffled = (rng.random(found.shape) + (found < 0)).argsort(axis=1)  # with empty places last
+        chosen = np.take_along_axis(found, shuffled[:, : self.plan.mined_a_row], axis=1)
         mined = Mined(chosen, similar_groups(vectors, rng) if self.plan.groups_rows else None)
         if jax.process_count() > 1:  # a card fills a full bucket in no fixed order
             mined = multihost_utils.broadcast_one_to_all(mined)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jslide.io.parallel import map_blocks
 
-GROUP_ROWS = 4  # few, so that a batch is still a fair sample of the data
+GROUP_ROWS = 8  # few, so that a batch is still a fair sample of the data
 _BLOCK_ROWS = 4096
 
 

@@ -18,6 +18,7 @@ from jslide.inference.ranker import log_odds, ranker_part
 from jslide.inference.requests import Rows
 from jslide.inference.shortlist import Shortlist
 from jslide.inference.signals import NEED_NEIGHBOURS, signals_of
+from jslide.inference.signals.protocol import read_signals
 from jslide.io.parallel import ordered_map
 from jslide.ops import noise
 from jslide.ops.backend import NO_TUNING
@@ -35,7 +36,8 @@ Study = dict[str, np.ndarray]
 
 def study(saved: Saved, backend: Any, rows: Rows, labels: csr_matrix) -> Study:
     """The shortlists of held-out `rows`, with all of a model's signals, and again without its neighbours."""
-    evidence = {name: signal.read(rows, backend) for name, signal in signals_of(saved).items()}
+    signals = signals_of(saved)
+    evidence = dict(zip(signals, read_signals(signals.values(), rows, backend), strict=True))
     found: Study = {}
     leaders = None
     for names in {tuple(evidence): 0, tuple(name for name in evidence if name not in NEED_NEIGHBOURS): 0}:

@@ -40,7 +40,7 @@ _UNCHANGED = Part("unchanged", {}, {})
 _CPU_BATCHES, _CARD_BATCHES = (1, 16, 64, 256), (16, 128, 1024)
 _MOST_RESULTS = 1 << 22  # rows times columns of one batch
 _IN_FLIGHT = 4  # batches queued on the device while the host prepares the next
-_OVERLAPPED = 3  # blocks of rows
+_OVERLAPPED = 3  # blocks of rows, or signals
 # Programs with collectives deadlock if two threads start them in different orders on different devices.
 _mesh_lock = threading.RLock()
 
@@ -134,17 +134,17 @@ class DeviceBackend:
             scores.append(_judge(weights, block))
         return np.concatenate(jax.device_get(scores))[:rows]
 
-    def overlap(self, function: Callable[[Any], Any], blocks: Iterable[Any]) -> Iterator[Any]:
-        """`map`, a few blocks at once, so that the host's work on one fills its waits for another."""
+    def overlap(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """`map`, a few items at once, so that the host's work on one fills its waits for another."""
         if self._shards.mesh is not None:  # processes must start their programs in the same order
-            return map(function, blocks)
+            return map(function, items)
         chosen = current_backend()
 
-        def with_chosen(block: Any) -> Any:
+        def with_chosen(item: Any) -> Any:
             with use_backend(chosen):  # which holds only in its thread
-                return function(block)
+                return function(item)
 
-        return ordered_map(with_chosen, blocks, _OVERLAPPED)
+        return ordered_map(with_chosen, items, _OVERLAPPED)
 
     def row_search(self, index: RowIndex, rows: csr_matrix, *sizes: int) -> DeviceIndex | None:
         """Something quicker than `row_index.nearest_rows` for many queries, if there is room for it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +11,8 @@ from scipy.sparse import csr_matrix
 from jslide.inference.requests import Rows
 from jslide.inference.row_index import largest
 from jslide.io.matrices import row_sizes
+
+_MANY_ROWS = 2048  # fewer do not repay starting threads
 
 
 class Evidence(NamedTuple):
@@ -23,6 +25,11 @@ class Evidence(NamedTuple):
 class Signal(Protocol):
     def read(self, rows: Rows, backend: Any) -> Evidence:
         """What it gives a row must not depend on the others."""
+
+
+def read_signals(signals: Iterable[Signal], rows: Rows, backend: Any) -> list[Evidence]:
+    overlaps = len(rows.own) >= _MANY_ROWS and hasattr(backend, "overlap")
+    return list((backend.overlap if overlaps else map)(lambda signal: signal.read(rows, backend), signals))
 
 
 def padded_ids(matrix: csr_matrix, width: int) -> np.ndarray:
