@@ -19,6 +19,7 @@ from jslide.saved.folder import read_model
 from jslide.saved.transformer import tokenizer_of, transformer_part
 from jslide.training import pauses
 from jslide.training.feed import Feeder
+from jslide.training.finetuning import Finetuning
 
 LABELS = 150
 RUN = (
@@ -63,15 +64,33 @@ def shuffles():
 
 
 @pytest.fixture(scope="module")
-def tuned(folder, shuffles):
+def minings():
+    return []
+
+
+@pytest.fixture(scope="module")
+def tuned(folder, shuffles, minings):
     def recording(self, rows, number, shuffle=Feeder.shuffle):
         epoch = shuffle(self, rows, number)
         shuffles.append((rows, number, epoch.order))
         return epoch
 
+    def mining(self, data, network, mine=Finetuning._mine):
+        mine(self, data, network)
+        minings.append((data.labels.indices, np.array(network.encoder.mined.get_value().negatives)))
+
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Feeder, "shuffle", recording)
+        patch.setattr(Finetuning, "_mine", mining)
         return run(train, f"{RUN} --out tuned")
+
+
+def test_each_epoch_mines_two_new_wrong_labels_a_row(tuned, minings):
+    assert len(minings) == 3
+    for true, mined in minings:
+        assert mined.shape == (len(true), 2) and (mined >= 0).all()
+        assert (mined != true[:, None]).all() and (mined[:, 0] != mined[:, 1]).all()
+    assert (minings[1][1] != minings[2][1]).mean() > 0.8
 
 
 @pytest.fixture(scope="module")
