@@ -76,10 +76,10 @@ class Checkpoints:
         def begin() -> None:
             self._keep_only_latest()  # what a killed save left may be what fills the disk
             partial.mkdir(parents=True)
-            for number, study in enumerate(studies):
-                np.savez(partial / f"study-{number}.npz", allow_pickle=False, **study)
-            if carried:
-                np.savez(partial / _CARRIED, allow_pickle=False, **carried)
+            bundles: dict[str, Any] = {f"study-{number}.npz": study for number, study in enumerate(studies)}
+            for name, bundle in (bundles | {_CARRIED: carried}).items():
+                if bundle:
+                    np.savez(partial / name, **bundle)
 
         def finish() -> None:
             number = max(checkpoint_numbers(self._out), default=0) + 1
