@@ -61,7 +61,11 @@ def _within_shard_map(
         return jax.lax.pcast(x, tuple(sorted(varying - (split - axis_names(spec)))), to="varying")
 
     _by_spec(check, in_specs, args)
-    rest = set(mesh.axis_names) - manual
+    if not (rest := set(mesh.axis_names) - manual):
+        if not _varying(jax.lax.axis_index(min(manual))):  # the caller has the check off already
+            return function(*args)
+        if jax.__version_info__ >= (0, 12, 1):  # which refuses the shard_map that would turn it off
+            raise ConfigError("from JAX 0.12.1, a shard_map over all of a mesh's axes needs check_vma=False.")
     inner, outer = jax.tree.map(lambda spec: _only(spec, rest), (in_specs, out_specs))
     results = _shard_map(untracked, mesh, inner, outer, rest)(*_placed(args, mesh, inner))
     return _by_spec(vary, out_specs, results)

@@ -58,7 +58,8 @@ def test_under_jit(dense, kind, split, is_set, options):
     assert head.table.weights.get_value().addressable_shards[0].data.shape[0] == (19 if split else 37)
 
 
-@pytest.mark.parametrize(("split", "check_vma"), [("model", True), ("model", False), (None, True)])
+@pytest.mark.parametrize("split", ["model", None])
+@pytest.mark.parametrize("check_vma", [True, False])
 def test_under_the_caller_s_shard_map(dense, split, check_vma):
     mesh = make_mesh()
     head = dense.head(mesh=split and mesh, axis=split)
@@ -75,6 +76,10 @@ def test_under_the_caller_s_shard_map(dense, split, check_vma):
         head.rebuild()
         return head, (*jax.lax.pmean((value, kernel_grad), "data"), jslide.global_norm(update))
 
+    if check_vma and jax.__version_info__ >= (0, 12, 1):
+        with pytest.raises(jslide.ConfigError, match="check_vma=False"):
+            step(head, dense.kernel, *batch_on(mesh, dense))
+        return
     head, found = step(head, dense.kernel, *batch_on(mesh, dense))
     dense.assert_close(found, (dense.value, dense.kernel_grad, np.linalg.norm(dense.table_grad)))
     dense.assert_stepped(head, dense.table_grad)
