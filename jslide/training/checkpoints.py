@@ -76,10 +76,11 @@ class Checkpoints:
         def begin() -> None:
             self._keep_only_latest()  # what a killed save left may be what fills the disk
             partial.mkdir(parents=True)
-            bundles: dict[str, Any] = {f"study-{number}.npz": study for number, study in enumerate(studies)}
-            for name, bundle in (bundles | {_CARRIED: carried}).items():
-                if bundle:
-                    np.savez(partial / name, **bundle)
+            study: Any  # or mypy takes its arrays for savez's own keywords
+            for number, study in enumerate(studies):
+                np.savez(partial / f"study-{number}.npz", **study)
+            if carried:
+                np.savez(partial / _CARRIED, **carried)
 
         def finish() -> None:
             number = max(checkpoint_numbers(self._out), default=0) + 1
