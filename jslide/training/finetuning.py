@@ -19,9 +19,8 @@ from jslide.data.dataset import Dataset
 from jslide.errors import counted
 from jslide.inference.device.backend import DeviceBackend
 from jslide.inference.device.embedding import embed
-from jslide.inference.row_index import largest
 from jslide.inference.signals.pretrained import text_head_part
-from jslide.inference.signals.protocol import padded_ids
+from jslide.inference.signals.protocol import leading_ids
 from jslide.io.matrices import column_counts, unit
 from jslide.lsh.mining import mine_negatives
 from jslide.nn.head import SampledHead
@@ -37,7 +36,7 @@ from jslide.training import validation
 from jslide.training.encoder_plan import EncoderPlan
 from jslide.training.engine import Engine
 from jslide.training.feed import Examples
-from jslide.training.groups import in_groups, similar_groups
+from jslide.training.groups import draw_negatives, in_groups, similar_groups
 from jslide.training.loop import Loop, Task
 from jslide.training.progress import Progress
 from jslide.training.report import Report
@@ -48,7 +47,7 @@ _SCALE, _DROPOUT = 16.0, 0.1
 _WARM_UP = 1 / 15  # of the steps
 _FREE_ADAM = RowAdam(4e-3, b1=0.8, b2=0.99, eps=5e-5)
 _FREE_LENGTH = 0.2  # at first, of the free row of a label with no text: short, so that it can turn quickly
-_MINED, _LEFT_OUT = 16, 16  # labels a row: those that its negatives are drawn from, and true ones left out
+_MINED, _LEFT_OUT = 32, 16  # labels a row: near ones, of which its group may hold many, and true ones
 _TIMED_ROWS = 32
 
 
@@ -179,19 +178,16 @@ class Finetuning:
 
         Should such a label be a true one, the loss knows it.
         """
-        towers = network.encoder
-        left_out = padded_ids(largest(data.labels, _LEFT_OUT, ordered=False), _LEFT_OUT)
-        left_out = left_out if data.exclude is None else np.hstack([left_out, data.exclude])
+        towers, true = network.encoder, leading_ids(data.labels, _LEFT_OUT)
+        left_out = true if data.exclude is None else np.hstack([true, data.exclude])
         rng = np.random.default_rng([self.config.seed, int(towers.free_rows.steps)])
         vectors, key = embed(self._for_scoring(towers), data.inputs[0]), jax.random.key(rng.integers(1 << 31))
-        found = np.asarray(
-            mine_negatives(
-                vectors, self._label_vectors(towers), left_out, _MINED, method=self.config.mining, key=key
-            )
+        nearest = mine_negatives(
+            vectors, self._label_vectors(towers), left_out, _MINED, method=self.config.mining, key=key
         )
-        shuffled = (rng.random(found.shape) + (found < 0)).argsort(axis=1)  # with empty places last
-        chosen = np.take_along_axis(found, shuffled[:, : self.plan.mined_a_row], axis=1)
-        mined = Mined(chosen, similar_groups(vectors, rng) if self.plan.groups_rows else None)
+        groups = similar_groups(vectors, rng) if self.plan.groups_rows else np.arange(len(true))[:, None]
+        drawn = draw_negatives(np.asarray(nearest), true, groups, self.plan.mined_a_row, rng)
+        mined = Mined(drawn, groups if self.plan.groups_rows else None)
         if jax.process_count() > 1:  # a card fills a full bucket in no fixed order
             mined = multihost_utils.broadcast_one_to_all(mined)
         towers.mined.set_value(jax.tree.map(self.plan.shards.put, mined))

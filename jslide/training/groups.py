@@ -10,6 +10,7 @@ from jslide.io.parallel import map_blocks
 
 GROUP_ROWS = 8  # few, so that a batch is still a fair sample of the data
 _BLOCK_ROWS = 4096
+_CHOICES = 4  # the nearest that a row's negatives are drawn from
 
 
 def in_groups(order: np.ndarray) -> np.ndarray:
@@ -27,6 +28,26 @@ def similar_groups(vectors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         blocks = [*(runs[start : start + step] for start in range(0, len(runs), step)), rest[None]]
         order = np.concatenate(map_blocks(functools.partial(_halved, vectors, half), blocks), axis=None)
     return in_groups(order)
+
+
+def draw_negatives(
+    nearest: np.ndarray, true: np.ndarray, groups: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """[rows, count]: for each row in turn, some of the first of its `nearest` labels that its group lacks.
+
+    Similar rows are near the same labels, and one that their batch holds anyway would waste a place.
+    Each array has -1 in its empty places.
+    """
+    nearest, true = (np.pad(ids, ((0, 1), (0, 0)), constant_values=-1) for ids in (nearest, true))  # row -1
+    held, drawn = true[groups].reshape(len(groups), -1), np.empty((len(nearest), count), np.int32)
+    for rows in groups.T:
+        near = nearest[rows]
+        is_new = (near[:, :, None] != held[:, None]).all(axis=2)
+        choices = np.where(is_new & (is_new.cumsum(axis=1) <= _CHOICES), near, -1)
+        shuffled = (rng.random(near.shape) + (choices < 0)).argsort(axis=1)  # with empty places last
+        drawn[rows] = np.take_along_axis(choices, shuffled[:, :count], axis=1)
+        held = np.hstack([held, drawn[rows]])
+    return drawn[:-1]
 
 
 def _halved(vectors: np.ndarray, half: int, runs: np.ndarray) -> np.ndarray:
