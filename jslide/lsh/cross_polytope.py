@@ -44,12 +44,13 @@ class CrossPolytope:
 
         def of_vector(vector: jax.Array) -> jax.Array:
             vector = vector if centre is None else directions(vector[None])[0] - centre
-            heights = (functions @ vector.astype(functions.dtype)).reshape(self.tables, _DIGITS, self.axes)
+            heights = (vector.astype(functions.dtype) @ functions.T).reshape(self.tables, _DIGITS, self.axes)
             digits = _nearest_digits(heights, depth)
             return jnp.stack([digits[i][:, 0] * 2 * self.axes + digits[j][:, 1] for i, j in ranks], axis=1)
 
         cells = _CPU_CELLS if jax.default_backend() == "cpu" else _CARD_CELLS
-        return jax.lax.map(of_vector, vectors, batch_size=max(1, cells // len(functions)))
+        rows = max(1, cells >> len(functions).bit_length())  # a power of two, which suits a card's products
+        return jax.lax.map(of_vector, vectors, batch_size=rows)
 
 
 def _nearest_digits(heights: jax.Array, count: int) -> list[jax.Array]:

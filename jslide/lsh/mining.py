@@ -25,7 +25,7 @@ _BUCKET_CAPACITY = 32
 _PROBE_DEPTH = 6  # 14 buckets of each table: more probes need fewer tables, and so less hashing
 _CARD_ROWS, _CPU_ROWS = 4096, 256  # searched at once
 _CENTRE_ROWS = 4096
-_CROSSING = 50_000  # from so many labels the tables are clearly the faster, by experiments/mining.py
+_CROSSING = 50_000  # labels. With fewer, the tables save too little to be worth their misses
 
 
 def mine_negatives(
@@ -49,7 +49,7 @@ def mine_negatives(
         targets: The ids to leave out: [rows], or [rows, n] with -1 in empty places.
         k: Negatives a row.
         method: "exact" scores every label. "tables" hashes the labels, and scores those in a row's buckets,
-            rounded to 8 bits. "auto" takes the faster for so many labels.
+            rounded to 8 bits. "auto" takes "tables" from 50,000 labels, where they are clearly the faster.
         key: For the hash functions. Another key finds other labels.
         family: Replaces the default, cross-polytope hashing. A bucket holds 32 labels.
 
@@ -75,7 +75,7 @@ def mine_negatives(
 
 def default_family(labels: int) -> HashFamily:
     """Buckets are half full. More of them part more near vectors, so the tables grow to keep the recall."""
-    tables = max(round(labels**0.42 / 32), 2)
+    tables = max(round(labels**0.46 / 50), 2)
     return CrossPolytope(tables, math.ceil(math.sqrt(2 * labels / _BUCKET_CAPACITY) / 2))
 
 

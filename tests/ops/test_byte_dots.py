@@ -11,6 +11,7 @@ def problem(rows, slots, width):
     rng = np.random.default_rng(0)
     queries, table = (np.float32(unit(rng.normal(size=(n, width)))) for n in (rows, 50))
     ids = np.where(rng.random((rows, slots)) < 0.3, PAD, rng.integers(50, size=(rows, slots)))
+    ids[:, 15:26] = PAD  # as at the end of a bucket
     return queries, table, np.int32(ids)
 
 
