@@ -33,7 +33,7 @@ _BATCHES = 8
 
 def mass_found(model: jslide.Model, data: Dataset, test: Dataset) -> dict[str, float]:
     """In percent, beside the share of the labels that were drawn, which is what chance would find."""
-    sampler = Blueprint.of(Config.from_settings(model.settings), data).head["sampler"]
+    sampler = Blueprint.of(Config.from_stored(model.settings), data).head["sampler"]
     size, table = model.settings["batch_size"], jnp.asarray(model.label_vectors())
     rows = np.random.default_rng(0).permutation(test.labels.shape[0])[: _BATCHES * size]
     hidden = jnp.asarray(model.encode(test.features[rows]))

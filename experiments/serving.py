@@ -164,7 +164,7 @@ class Bench:
         report = command(
             "export", self.trained(), out, "--compact", "--overwrite", "--test", self.file("test")
         )
-        yield {"hidden": jslide.load(out).architecture.hidden} | report
+        yield {"hidden": jslide.load(out).settings["hidden"]} | report
 
     def new_labels(self) -> Iterator[Line]:
         hold_out_labels(self.data, self.case.labels, held := self.work / "held")

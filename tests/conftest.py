@@ -79,7 +79,7 @@ def private_cache(tmp_path_factory):
 def quiet_command(monkeypatch):
     """For a command that is run in this process: it leaves JAX's settings alone, and draws no picture."""
     monkeypatch.setattr("jslide.cli.train.prepare_jax", lambda cache: None)
-    monkeypatch.setattr("jslide.training.picture.draw", lambda *_: None)
+    monkeypatch.setattr("jslide.training.picture.draw", lambda *_: b"")
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def lower_for_cuda(monkeypatch):
     monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", verified)
 
     def lower(function, *args):
-        monkeypatch.setattr("jslide.ops.backend.supports_pallas", lambda: True)  # so products are in bfloat16
+        monkeypatch.setattr("jslide.ops.backend._is_recent_gpu", lambda: True)  # so products are in bfloat16
         card = jax.sharding.AbstractDevice(
             device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda"
         )

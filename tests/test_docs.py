@@ -42,7 +42,9 @@ def run_page(page, folder):
         if (ROOT / name).is_dir():
             shutil.copytree(ROOT / name, work / name)
     python.write_text(PYTHON)
-    python.chmod(0o755)
+    python.with_name("jslide").write_text('#!/bin/sh\nexec python -m jslide "$@"\n')
+    for program in python.parent.iterdir():
+        program.chmod(0o755)
     # A reader has one device, not the several that the other tests simulate.
     env = {key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES"}
     env |= {"PATH": f"{python.parent}{os.pathsep}{env['PATH']}", "PYTHONPATH": str(ROOT)}

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jslide.cli.model_options import chosen_threshold, count, make_parser, open_request, start_model
-from jslide.cli.output import write_whole
 from jslide.data.sources import read_exclusions, read_labelled
 from jslide.errors import InputError
 from jslide.inference.label_tallies import LabelTallies, percent
 from jslide.inference.metrics import measure
+from jslide.io.atomic import write_file
 from jslide.io.writers import csv_cell
 
 _USUAL_KS = (1, 3, 5)
@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--per-label", type=Path, metavar="FILE", help="write each label's figures, as CSV")
     arguments = parser.parse_args(argv)
-    if (out := arguments.per_label) and out.exists() and not _is_per_label_file(out):
+    if (out := arguments.per_label) and out.is_file() and not _is_per_label_file(out):
         raise InputError(f"{out} exists, and is no earlier --per-label file. Choose another name.")
     request = open_request(arguments, _PROPENSITY_KEYS)
     schema = request.saved.schema
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> None:
     options["only"] = request.only
     metrics, tallies = measure(model, dataset, ks, threshold=chosen_threshold(arguments, model), **options)
     if out:
-        write_whole(out, _per_label(tallies, [*schema.label_ids, *dataset.unknown_labels]))
+        write_file(out, _per_label(tallies, [*schema.label_ids, *dataset.unknown_labels]))
     print(json.dumps(metrics))
 
 

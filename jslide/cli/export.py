@@ -9,17 +9,19 @@ import logging
 import os
 from pathlib import Path
 
+from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax
-from jslide.cli.output import check_model_folder, write_whole
 from jslide.data.sources import read_labelled
 from jslide.errors import InputError
 from jslide.inference.compaction import compacted
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import from_saved, load, needs_jax
+from jslide.io.atomic import write_file
 from jslide.io.pretrained import write_sentence_transformer
 from jslide.saved.array_files import header
 from jslide.saved.folder import model_bytes, read_model, write_model
 from jslide.saved.packed import expanded
+from jslide.saved.run_folder import derived_model
 from jslide.saved.transformer import pretrained_of
 
 logger = logging.getLogger("jslide")
@@ -29,9 +31,9 @@ _REPORTED = ("p@1", "p@5", "ndcg@5", "ece@5")
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m jslide.export",
-        description="Write a float32 row for each label id. Its inner product with a row of model.encode(X) "
+    parser = Parser(
+        "export",
+        "Write a float32 row for each label id. Its inner product with a row of model.encode(X) "
         "is that label's logit: the network's own score, before any vote or ranker. "
         "Label names, if the model has them, go to OUT.names.json in the same order.",
     )
@@ -65,9 +67,9 @@ def _export_compact(arguments: argparse.Namespace) -> None:
         raise InputError(
             f"{out} is the model itself, which cannot be restored from its compact form. Name another."
         )
-    check_model_folder(out, arguments.overwrite)
-    data = read_labelled(arguments.test, saved.schema) if arguments.test else None
-    write_model(out, compacted(saved), arguments.overwrite)
+    with derived_model(out, Path(arguments.model), arguments.overwrite):
+        data = read_labelled(arguments.test, saved.schema) if arguments.test else None
+        write_model(out, compacted(saved), arguments.overwrite)
     logger.info(f"Saved the compact model in {out}.")
     folders = {"before": arguments.model, "after": out}
     report = {name: {"megabytes": round(model_bytes(folder) / 1e6, 3)} for name, folder in folders.items()}
@@ -106,10 +108,8 @@ def _export_vectors(arguments: argparse.Namespace) -> None:
     labels, width = saved.schema.labels, model.label_vectors(0, 0).shape[1]
     step = max(_CHUNK_VALUES // width, 1)
     chunks = (model.label_vectors(at, at + step).astype("<f4").tobytes() for at in range(0, labels, step))
-    if os.path.lexists(names_path):
-        names_path.unlink()  # first, so that no other model's names stay beside these vectors
-    write_whole(out, itertools.chain([header("float32", (labels, width))], chunks))
+    listed = None if names is None else json.dumps(list(names), indent=0).encode()
+    write_file(out, itertools.chain([header("float32", (labels, width))], chunks), {names_path: listed})
     logger.info(f"Wrote {labels:,} vectors of width {width} to {out}")
     if names is not None:
-        write_whole(names_path, [json.dumps(list(names), indent=0).encode()])
         logger.info(f"Wrote their names to {names_path}")

@@ -15,8 +15,8 @@ import numpy as np
 
 from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax, warn_if_gpu_unused
-from jslide.config.files import parse_assignments
-from jslide.config.keys import Config, check_key
+from jslide.config.files import parse_assignments, split_assignment
+from jslide.config.keys import KEYS, Config, check_key
 from jslide.data.label_lists import read_label_list
 from jslide.data.schema import Schema
 from jslide.data.sources import check_readable
@@ -25,12 +25,12 @@ from jslide.inference.model import Model, from_saved, needs_jax
 from jslide.inference.requests import SEARCHES, as_label_set
 from jslide.io.options import ReadOptions
 from jslide.io.streams import check_file, display_name
-from jslide.saved.folder import read_model
+from jslide.saved.folder import has_model, read_model
 from jslide.saved.parts import Saved
 
 logger = logging.getLogger("jslide")
 
-_READ_KEYS = tuple(field.name for field in dataclasses.fields(ReadOptions))
+_READ_KEYS = tuple(field.name for field in dataclasses.fields(ReadOptions) if field.name in KEYS)
 _KEYS = (*_READ_KEYS, "devices", "backend", "neighbours", "ranker")
 
 
@@ -77,13 +77,13 @@ def make_parser(name: str, description: str, file_help: str, set_help: str) -> a
 
 
 def open_request(arguments: argparse.Namespace, own_keys: Sequence[str] = ()) -> Request:
-    settings = parse_assignments(arguments.set)
-    for key in settings:
+    for key, _ in map(split_assignment, arguments.set):
         check_key(key, (*_KEYS, *own_keys))
+    settings = parse_assignments(arguments.set)
     Config(**settings)  # refuses a bad value
     if arguments.devices:
         settings["devices"] = arguments.devices
-    if os.path.isdir(arguments.file) and not os.path.isdir(arguments.model):
+    if has_model(arguments.file) and not has_model(arguments.model):
         raise ConfigError(f"the order is MODEL_DIR FILE, so put {arguments.file} before {arguments.model}.")
     check_readable(arguments.file)
     if arguments.filter is not None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import itertools
-import sys
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,14 +14,18 @@ from scipy.sparse import csr_matrix
 
 from jslide.cli.model_options import chosen_threshold, count, make_parser, open_request, start_model
 from jslide.data.sources import read_exclusions, stream_rows
-from jslide.errors import DataError, counted
+from jslide.errors import DataError, InputError, counted
 from jslide.inference.explanations import Explanation
+from jslide.io.atomic import write_file
 from jslide.io.matrices import make_csr
+from jslide.io.pairs import source_files
 from jslide.io.streams import is_regular
 from jslide.io.writers import FORMATS, PredictionWriter
+from jslide.saved.folder import model_files
 
 _MOST_PREDICTIONS = 1 << 20  # rows times k, held at once
 _USUAL_K = 5
+_SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -33,14 +40,38 @@ def main(argv: list[str] | None = None) -> None:
         "--top-k", type=count, metavar="K", help="labels a row (default 5, or all that are selected)"
     )
     parser.add_argument("--probabilities", action="store_true", help="print them in place of the scores")
-    parser.add_argument("--format", choices=FORMATS, help="of the output (default pairs)")
+    parser.add_argument(
+        "--format", choices=FORMATS, help="of the output (default: by the suffix of --output, or pairs)"
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="write this file, whole or not at all, and print nothing"
+    )
     parser.add_argument(
         "--explain", action="store_true", help="add the words and rows behind each label, in jsonl"
     )
     arguments = parser.parse_args(argv)
-    format = arguments.format or ("jsonl" if arguments.explain else "pairs")
+    output = None if arguments.output == Path("-") else arguments.output
+    by_suffix = _SUFFIXES.get(output.suffix.lower(), "pairs") if output else "pairs"
+    format = arguments.format or ("jsonl" if arguments.explain else by_suffix)
     if arguments.explain and format != "jsonl":
         parser.error("--explain needs --format jsonl, which is then the default.")
+    if output:
+        _check_is_no_input(output, arguments)
+        write_file(output, (text.encode(errors="backslashreplace") for text in _records(arguments, format)))
+    else:
+        for text in _records(arguments, format):
+            print(text, end="", flush=True)  # a reader may be waiting for it
+
+
+def _check_is_no_input(output: Path, arguments: argparse.Namespace) -> None:
+    if not output.is_file():
+        return
+    paths = [*source_files(arguments.file), arguments.filter, arguments.only, *model_files(arguments.model)]
+    if any(path and os.path.exists(path) and output.samefile(path) for path in paths):
+        raise InputError(f"{output} is one of the command's inputs. Give --output another name.")
+
+
+def _records(arguments: argparse.Namespace, format: str) -> Iterator[str]:
     request = open_request(arguments)
     schema = request.saved.schema
     exclusions = None if arguments.filter is None else read_exclusions(arguments.filter, schema)
@@ -49,7 +80,7 @@ def main(argv: list[str] | None = None) -> None:
     first = list(itertools.islice(blocks, 1 if is_regular(arguments.file) else 0))
     model, k = start_model(request), arguments.top_k
     threshold = chosen_threshold(arguments, model)
-    writer = PredictionWriter(sys.stdout, format, schema.label_names, is_open_ended=bool(threshold and not k))
+    writer = PredictionWriter(format, schema.label_names, is_open_ended=bool(threshold and not k))
 
     done, step = 0, max(_MOST_PREDICTIONS // min(k or _USUAL_K, schema.labels), 1)
     for block in itertools.chain(first, blocks):
@@ -66,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
             reasons = (
                 [list(map(_as_json, row)) for row in model.explain(rows, ids)] if arguments.explain else None
             )
-            writer.write(ids, scores, rows.row_ids, k and min(k, schema.labels), reasons)
+            yield writer.text(ids, scores, rows.row_ids, k and min(k, schema.labels), reasons)
             done += len(rows)
     if exclusions is not None and exclusions.shape[0] > done:
         raise DataError(

@@ -35,6 +35,9 @@ def lazy_main(module: str) -> Callable[..., None]:
 
 def run_command(main: Callable[[], None]) -> NoReturn:
     """Runs `main` and exits. A fault that the user can mend is one message and status 2."""
+    if sys.stdout is sys.__stdout__ and isinstance(raw := getattr(sys.stdout, "buffer", None), io.RawIOBase):
+        # Unbuffered, as under PYTHONUNBUFFERED, Python drops whatever a short write leaves over.
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), line_buffering=True)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -44,9 +47,10 @@ def run_command(main: Callable[[], None]) -> NoReturn:
     gc.set_threshold(100_000, 20, 100)
     status = 0
     try:
+        if sys.stdout is None:
+            raise InputError("standard output is closed, so results would be lost. Send it to /dev/null.")
         main()
-        if sys.stdout is not None:
-            sys.stdout.flush()
+        sys.stdout.flush()
     except BrokenPipeError:
         status = _READER_LEFT
     except KeyboardInterrupt:

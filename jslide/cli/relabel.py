@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import argparse
 import logging
-from collections import Counter
+from pathlib import Path
 
+from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax
-from jslide.cli.output import check_model_folder
 from jslide.data.label_lists import read_label_list, read_renames
 from jslide.data.schema import Schema
 from jslide.errors import DataError, counted
 from jslide.inference.model import from_saved
 from jslide.io.label_texts import read_label_texts
 from jslide.saved.folder import read_model
+from jslide.saved.run_folder import derived_model
 
 logger = logging.getLogger("jslide")
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m jslide.relabel",
-        description="Write a copy of a model with labels added, removed, renamed or merged.",
-    )
+    parser = Parser("relabel", "Write a copy of a model with labels added, removed, renamed or merged.")
     add = parser.add_argument
     add("model", metavar="MODEL_DIR", help="the --out folder of a training run")
     add("out", metavar="OUT_DIR", help="the folder for the new model")
@@ -35,7 +33,11 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("give at least one of --add, --remove and --rename.")
     if paths.count("-") > 1:
         parser.error("only one of the files can be standard input.")
-    check_model_folder(arguments.out, arguments.overwrite)
+    with derived_model(Path(arguments.out), Path(arguments.model), arguments.overwrite):
+        _relabel(arguments)
+
+
+def _relabel(arguments: argparse.Namespace) -> None:
     schema = (saved := read_model(arguments.model)).schema
     removed, faults = read_label_list(arguments.remove, schema) if arguments.remove else ([], [])
     if faults:
@@ -57,11 +59,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _read_added(path: str, schema: Schema) -> dict[str, str]:
-    names, texts, source = read_label_texts(path, schema.options)
-    if names is None:
-        raise DataError("it names no labels. Give a table with the columns label and text.", source)
-    if not any(name.startswith("<") for name in schema.label_ids):  # the brackets round a URI mark it
-        names = [name[1:-1] if name[:1] + name[-1:] == "<>" else name for name in names]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise DataError(f"the label {repeated[0]!r} is given twice. Join its texts in one row.", source)
-    return dict(zip(names, texts, strict=True))
+    given = read_label_texts(path, schema.options.encoding)
+    if given.names is None:
+        raise DataError("it names no labels. Give a table with the columns label and text.", given.source)
+    return dict(zip(given.spelled_as(schema.label_ids), given.texts, strict=True))

@@ -12,7 +12,7 @@ from jslide.config.files import RUN_MARK, opening_comment, parse_assignments, re
 from jslide.config.keys import KEYS, PATH_KEYS, Config
 from jslide.data.sources import check_readable
 from jslide.errors import ConfigError, DataError
-from jslide.io.pairs import split_source
+from jslide.io.pairs import source_files
 from jslide.io.streams import STDIN, check_file
 
 _PATH_HELP = {
@@ -66,7 +66,7 @@ def check_inputs(config: Config, config_file: str | None) -> None:
         raise ConfigError("test_each_epoch needs --test FILE. Give one, or set test_each_epoch=false.")
     if config.tensorboard and not importlib.util.find_spec("tensorboardX"):
         raise ConfigError("tensorboard needs the tensorboardX package. Install it, or set tensorboard=false.")
-    if input_files(config).count(STDIN) > 1:
+    if [config.train, config.test, config.valid, config.filter, config.label_text].count(STDIN) > 1:
         raise ConfigError("only one file can be standard input. Put the others on disk.")
     try:
         for source in filter(None, (config.train, config.test, config.valid)):
@@ -82,5 +82,5 @@ def check_inputs(config: Config, config_file: str | None) -> None:
 
 def input_files(config: Config) -> list[str]:
     sources = filter(None, (config.train, config.test, config.valid))
-    paths = [path for source in sources for path in split_source(source)]
+    paths = [path for source in sources for path in source_files(source)]
     return [path for path in (*paths, config.filter, config.label_text_file) if path]

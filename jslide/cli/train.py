@@ -28,11 +28,12 @@ from jslide.data.schema import Schema
 from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
 from jslide.inference.signals.label_text import label_features_of
-from jslide.io.label_texts import beside, read_label_texts
+from jslide.io.atomic import claimed
+from jslide.io.label_texts import LabelTexts, beside, read_label_texts
 from jslide.io.pretrained import check_pretrained
+from jslide.saved import run_folder
 from jslide.saved.folder import has_model, read_model
 from jslide.saved.parts import Saved
-from jslide.training import folder
 from jslide.training.inheriting import earlier_reading, like_earlier
 from jslide.training.resuming import inherit_settings, resumed_config
 
@@ -68,8 +69,8 @@ def main(argv: list[str] | None = None) -> None:
     leads = join_processes(arguments.coordinator, arguments.processes, arguments.process_index)
     with contextlib.ExitStack() as stack:
         if leads and config.out:
-            stack.enter_context(folder.claimed(Path(config.out)))
-            folder.check_folder(
+            stack.enter_context(claimed(Path(config.out)))
+            run_folder.check_folder(
                 Path(config.out), arguments.overwrite, arguments.resume
             )  # a run may just have ended
         print(json.dumps(_train(config, given, arguments, leads, began)))
@@ -81,7 +82,7 @@ def _train(
     earlier = read_model(config.init_from) if config.init_from else None
     config = like_earlier(earlier, config, given, config.init_from)
     out = Path(config.out or "")
-    resume = arguments.resume and bool(folder.checkpoint_numbers(out))
+    resume = arguments.resume and bool(run_folder.checkpoint_numbers(out))
     finished = (
         read_model(out)
         if arguments.resume and not (resume or arguments.overwrite) and has_model(out)
@@ -110,16 +111,19 @@ def _train(
     from jslide.training.run import rescore, run
 
     started, is_named = time.perf_counter(), bool(config.out)
-    config = dataclasses.replace(config, out=str(out := out if is_named else folder.new_folder()))
+    config = dataclasses.replace(config, out=str(out := out if is_named else run_folder.new_folder()))
     job = Job(config, data, schema, valid, test, earlier=earlier, out=out, resume=resume)
     if finished:
         result = rescore(job, finished, exclude)
     else:
         if arguments.resume and not resume:
             logger.warning(f"{out} has no checkpoint, so training starts from the beginning.")
-        with contextlib.nullcontext() if is_named else folder.removed_if_empty(out):
+        with contextlib.ExitStack() as stack:
+            if not is_named:
+                stack.enter_context(run_folder.removed_if_empty(out))
+                stack.enter_context(claimed(out))
             if leads and not resume:
-                folder.remove_checkpoints(out)
+                run_folder.discard_unfinished(out)
             result = run(job, exclude)
     seconds = {"read": read - began, "start": started - read, "total": time.perf_counter() - began}
     return result | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()} | {"out": str(out)}
@@ -129,23 +133,22 @@ def _read_training(
     config: Config, given: dict[str, Any], typed: Collection[str], earlier: Saved | None
 ) -> tuple[Dataset, Schema]:
     if not config.train:
-        return labels_alone(read_label_texts(config.label_text, config), config)
+        return labels_alone(read_label_texts(config.label_text, config.encoding), config)
     options = earlier_reading(earlier, config, given) if earlier else config
-    data, schema = read_training(config.train, options, earlier.schema if earlier else None)
+    path = config.label_text_file or (beside(config.train) if config.label_text == "auto" else None)
+    meanings = read_meanings(path, options.encoding) if path else config.label_text
+    listed = meanings.names or () if isinstance(meanings, LabelTexts) else ()
+    data, schema = read_training(config.train, options, earlier.schema if earlier else None, listed)
     config.check_sizes(schema.features, schema.labels)
     for warning in unused_keys(config, typed, schema.featurizer is not None).values():
         logger.warning(warning)
-    path = config.label_text_file or (
-        beside(config.train) if config.label_text == "auto" and schema.featurizer else None
-    )
-    meanings = read_meanings(path, schema, options) if path else config.label_text
     return with_meanings(data, schema, meanings, label_features_of(earlier) if earlier else None)
 
 
 def _with_saved(given: dict[str, Any], resume: bool) -> dict[str, Any]:
     """--resume with no training data takes the settings of the run in --out."""
     config = Config.from_settings(given)
-    if resume and config.out and not config.train and (saved := Path(config.out, folder.CONFIG)).is_file():
+    if resume and config.out and not config.train and (saved := run_folder.saved_config(Path(config.out))):
         return read_settings_file(saved) | given
     return given
 
@@ -160,7 +163,7 @@ def _check(config: Config, arguments: argparse.Namespace) -> None:
     elif None in given or not 0 <= arguments.process_index < arguments.processes:
         raise ConfigError("--coordinator needs --processes N, and a --process-index from 0 to N - 1.")
     check_inputs(config, arguments.config)
-    folder.check_folder(
+    run_folder.check_folder(
         Path(config.out or "runs/new"), arguments.overwrite or not config.out, arguments.resume
     )
 

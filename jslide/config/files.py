@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from jslide.config import gslide
-from jslide.config.keys import BEFORE_KEY_EXISTED, PATH_KEYS, TEXT_KEYS, Config, check_key, check_value
+from jslide.config.keys import PATH_KEYS, TEXT_KEYS, Config, check_key, check_value
 from jslide.errors import ConfigError
-from jslide.io.options import LIST_KEYS
+from jslide.io.options import LIST_KEYS, STORED_ONLY
 
 # The first line of a run's config.toml, which tells it from a user's own file.
 RUN_MARK = "# Written by jslide: every setting of the run in this folder.\n"
@@ -52,8 +52,8 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         if not isinstance(settings, dict):
             raise ConfigError("a config must map keys to values.")
         settings = gslide.translate(settings) if gslide.is_gslide(settings) else settings
-        if text.startswith(RUN_MARK) and "word_rule" not in settings:  # release 0.1 wrote it
-            settings = BEFORE_KEY_EXISTED | settings
+        if text.startswith(RUN_MARK):  # a resumed run takes these from its checkpoint
+            settings = {key: value for key, value in settings.items() if key not in STORED_ONLY}
         for key, value in settings.items():
             if isinstance(value, dict):
                 raise ConfigError(f"a config has no sections. Remove [{key}], and keep the keys under it.")
@@ -124,7 +124,7 @@ def as_toml(settings: Mapping[str, Any]) -> str:
     lines = (
         f"{key} = {json.dumps(_path_parts(value) if key in PATH_KEYS else value, ensure_ascii=False)}\n"
         for key, value in settings.items()
-        if value is not None
+        if value is not None and key not in STORED_ONLY
     )
     return "".join(lines).replace("\x7f", "\\u007f")
 

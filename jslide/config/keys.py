@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jslide.errors import ConfigError
-from jslide.io.options import LIST_KEYS, ReadOptions
+from jslide.io.options import LIST_KEYS, STORED_ONLY, ReadOptions
 
 
 def _key(kind: Any, default: Any = None, least: float = -math.inf, most: float = math.inf) -> Any:
@@ -23,6 +23,7 @@ def _key(kind: Any, default: Any = None, least: float = -math.inf, most: float =
     return dataclasses.field(default=default, metadata={"kind": kind, "least": least, "most": most})
 
 
+_TEXT = "text"  # any, where `str` is a path
 _MOST = 2**31 - 2
 _BELOW_ONE = math.nextafter(1, 0)
 _ABOVE_ZERO = math.nextafter(0, 1)
@@ -68,6 +69,8 @@ class Config(ReadOptions):
     encoder: str | None = _key(str)  # a Hugging Face name, or a folder
     finetune: bool = _key(bool, True)
     max_tokens: int | None = _key(int, None, 1, 1 << 16)
+    query_prefix: str | None = _key(_TEXT)  # goes before each row's text
+    label_prefix: str | None = _key(_TEXT)
     mining: str = _key(("auto", "tables", "exact", "none"), "auto")
     encoder_epochs: int | None = _key(int, None, 1, 1_000_000)
     encoder_batch_size: int | None = _key(int, None, 1, 1 << 20)
@@ -135,6 +138,10 @@ class Config(ReadOptions):
             check_key(key)
         return cls(**settings)
 
+    @classmethod
+    def from_stored(cls, settings: Mapping[str, Any]) -> Config:
+        return cls(**settings)
+
     @property
     def label_text_file(self) -> str | None:
         return None if self.label_text in ("auto", "none") else self.label_text
@@ -153,12 +160,13 @@ class Config(ReadOptions):
                 )
 
     def settings(self) -> dict[str, Any]:
-        """As JSON holds them. `from_settings` takes them back."""
+        """As JSON holds them, with those that only stored data sets. `from_stored` takes them back."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-KEYS = tuple(_FIELDS)
+KEYS = tuple(key for key in _FIELDS if key not in STORED_ONLY)
+PREFIX_KEYS = ("query_prefix", "label_prefix")
 # Keys whose value is text even when it looks like a number or a list.
 TEXT_KEYS = frozenset(
     field.name for field in dataclasses.fields(Config) if field.type in ("str", "str | None")
@@ -186,6 +194,7 @@ BEFORE_KEY_EXISTED: dict[str, Any] = {
     **dict.fromkeys(
         ("encoder", "max_tokens", "encoder_epochs", "encoder_batch_size", "encoder_learning_rate")
     ),
+    **dict.fromkeys((*PREFIX_KEYS, "decimal")),
 }
 # Keys that mean nothing to a run on arrays in memory.
 FILE_KEYS = frozenset(
@@ -193,10 +202,14 @@ FILE_KEYS = frozenset(
     + [field.name for field in dataclasses.fields(ReadOptions)]
 )
 # Those of them that do mean something to texts and tables in memory.
-FEATURE_KEYS = (*LIST_KEYS, "ngrams", "max_vocabulary", "word_rule", "subwords")
+FEATURE_KEYS = (*LIST_KEYS, "ngrams", "max_vocabulary", "subwords", "decimal")
 
 
 def check_key(key: str, valid: Sequence[str] = KEYS) -> None:
+    if key in ("threshold", "precision") and key not in valid:
+        raise ConfigError(
+            f"{key} is no config key here. To select labels, give predict or evaluate --{key} P."
+        )
     if key not in valid:
         key = str(key)[:80]
         nearest = difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0)[0]
@@ -206,6 +219,11 @@ def check_key(key: str, valid: Sequence[str] = KEYS) -> None:
 def check_value(key: str, value: Any) -> Any:
     """`value` as `Config` holds it. It is checked alone, not against other keys."""
     check_key(key)
+    if key == "threshold" and isinstance(value, float) and 0 < value < 1:
+        raise ConfigError(
+            f"threshold counts the LSH buckets that a label must be in, and cannot be {value}. To select "
+            f"labels by their probability, give predict or evaluate --threshold {value}."
+        )
     field = _FIELDS[key]
     if not field.metadata:
         return getattr(ReadOptions(**{key: value}), key)
@@ -223,6 +241,10 @@ def _checked(key: str, value: Any, kind: Any, least: float, most: float) -> Any:
         if not items:
             raise ConfigError(f"{key} must have at least one width, as in [128].")
         return tuple(_checked(f"each width in {key}", item, int, least, most) for item in items)
+    if kind == _TEXT:
+        if not isinstance(value, str):
+            raise ConfigError(f'{key} must be text, such as "query: "; got {value!r}.')
+        return value
     if kind is str:
         if not isinstance(value, str) or not value:
             raise ConfigError(f"{key} must be a path; got {value!r}.")

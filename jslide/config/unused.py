@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from jslide.config.keys import Config
+from jslide.config.keys import PREFIX_KEYS, Config
 from jslide.io.options import COLUMN_KEYS
 
 _HASH_KEYS = (
@@ -25,7 +25,7 @@ _TEXT_KEYS = (
     "delimiter",
     "ngrams",
     "max_vocabulary",
-    "word_rule",
+    "decimal",
     "subwords",
 )
 
@@ -46,8 +46,6 @@ def unused_keys(config: Config, given: Collection[str], is_text: bool) -> dict[s
 def _idle_keys(config: Config, is_text: bool) -> Iterator[tuple[tuple[str, ...], str]]:
     if not is_text:
         yield _TEXT_KEYS, "the data has numbered features"
-    if isinstance(config.label_column, tuple):
-        yield _LABEL_CELL_KEYS, "label_column lists 0/1 columns"
     if config.sampler == "full":
         yield ("active_labels", "tables", *_HASH_KEYS), "sampler is full, which scores every label"
     if config.sampler != "per_row":
@@ -64,7 +62,7 @@ def _idle_keys(config: Config, is_text: bool) -> Iterator[tuple[tuple[str, ...],
     if not config.init_from:
         yield ("rehearse", "append"), "there is no init_from"
     if not config.encoder:
-        yield ("finetune", "max_tokens", *_TUNING_KEYS), "there is no encoder"
+        yield ("finetune", "max_tokens", *PREFIX_KEYS, *_TUNING_KEYS), "there is no encoder"
     elif not (config.finetune and config.train):
         yield _TUNING_KEYS, "the encoder is not fine-tuned"
     if not config.ranker:

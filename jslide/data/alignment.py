@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
 from jslide.data.corpus import Corpus
 from jslide.data.dataset import Dataset
+from jslide.data.label_names import in_ids_of, parted, warn_of_near_twins
 from jslide.data.schema import Schema
 from jslide.data.tfidf import fit_featurizer
 from jslide.data.words import Named, positions_in
-from jslide.errors import DataError, counted
+from jslide.errors import DataError
 from jslide.io.columns import fold
 from jslide.io.matrices import make_csr, renumber, with_width
 from jslide.io.options import DETECTABLE_KEYS, Reading, ReadOptions, read_settings
@@ -72,17 +72,17 @@ def _kept(options: ReadOptions) -> ReadOptions:
     return replace(ReadOptions(**read_settings(options)), format="auto")
 
 
-def fit_text(corpus: Corpus, options: Reading, grow: Schema | None, name: str) -> tuple[Dataset, Schema]:
+def fit_text(
+    corpus: Corpus, options: Reading, grow: Schema | None, name: str, listed: Sequence[str] = ()
+) -> tuple[Dataset, Schema]:
     features, known = fit_features(corpus, options, grow, name)
-    labels, schema = fit_labels(corpus.labels, known)
-    _warn_of_near_twins(corpus.labels.names, name)
+    named, separator = _parted(corpus, options, [*(known.label_names or ()), *listed], name)
+    labels, schema = fit_labels(named, known)
+    schema = replace(schema, options=replace(schema.options, label_separator=separator))
+    warn_of_near_twins(named.names, name)
     if (columns := corpus.columns).label:
         unused = f" Not used: {list(columns.unused[:20])}." if columns.unused else ""
         logger.info(f"{name}: text from {list(columns.text)}, labels from {columns.label!r}.{unused}")
-    if isinstance(columns.label, str):
-        _suggest_separator(
-            corpus.labels, positions_in(corpus.labels.names, _label_names(known)) < 0, options, name
-        )
     return Dataset(features, labels, row_ids=as_list(corpus.ids), texts=as_list(corpus.texts)), schema
 
 
@@ -107,6 +107,8 @@ def fit_features(
         raise DataError("no row has any text. Check text_columns.", name)
     featurizer = fit_featurizer(corpus.counts, corpus.fields, options, old.featurizer)
     kept = replace(_kept(options), delimiter=columns.delimiter or options.delimiter)
+    if columns.decimal == ",":
+        kept = replace(kept, decimal=options.decimal or ",")
     if columns.used:
         kept = replace(kept, text_columns=columns.text)
     if isinstance(columns.label, str):
@@ -128,43 +130,18 @@ def fit_features(
 
 def fit_labels(labels: Named, schema: Schema) -> tuple[csr_matrix, Schema]:
     """`labels` in the ids of `schema`, which gains those that it lacks."""
-    known = _label_names(schema)
-    ids = positions_in(labels.names, known)
-    names = [*known, *labels.names.filter(ids < 0).to_pylist()]
-    return _append_unknown(labels.matrix, ids, len(known)), replace(
-        schema, labels=len(names), label_names=names
-    )
+    matrix, names = in_ids_of(labels, _label_names(schema))
+    return matrix, replace(schema, labels=len(names), label_names=names.to_pylist())
 
 
 def _label_names(schema: Schema) -> Sequence[str]:
     return schema.label_names or list(map(str, range(schema.labels)))
 
 
-def _warn_of_near_twins(names: pa.Array, name: str) -> None:
-    """Typed tags drift, but "Polish" need not be "polish", so they are pointed out and never merged."""
-    plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(names, "NFKC")), ".").dictionary_encode()
-    if twins := len(names) - len(plain.dictionary):
-        groups = plain.indices.to_numpy()
-        first, second = names.filter(groups == np.bincount(groups).argmax())[:2].to_pylist()
-        logger.warning(
-            f"{name}: {counted(twins, 'label differs', 'labels differ')} from another only in letter case, "
-            f"width or a final period, such as {first!r} and {second!r}. "
-            "They stay apart; spell them alike to merge them."
-        )
-
-
-def _suggest_separator(labels: Named, is_new: np.ndarray, options: ReadOptions, name: str) -> None:
-    """A label that the model has already is whole, whatever it holds."""
-    if not options.label_separator or np.diff(labels.matrix.indptr).max() > 1:
-        return
-    new = labels.names.filter(is_new)
-    for mark in "|;,".replace(options.label_separator, ""):
-        holds = pc.match_substring(new, mark)
-        if holds.true_count >= len(labels.names) / 4:
-            logger.warning(
-                f"{name}: no row has more than one label, and many labels hold {mark!r}, such as "
-                f"{new.filter(holds)[0].as_py()!r}. If it parts them, use --set 'label_separator={mark}'."
-            )
+def _parted(corpus: Corpus, options: ReadOptions, whole: Sequence[str], name: str) -> tuple[Named, str]:
+    if not isinstance(corpus.columns.label, str):
+        return corpus.labels, options.label_separator
+    return parted(corpus.labels, options.label_separator, set(whole), name)
 
 
 def warn_if_mostly_unseen(labels: csr_matrix, schema: Schema, name: str) -> None:
@@ -220,11 +197,9 @@ def warn_unseen_features(schema: Schema, name: str) -> None:
 def follow_text(corpus: Corpus, schema: Schema, options: ReadOptions, name: str) -> Dataset:
     assert schema.featurizer is not None
     check_columns(corpus.columns, schema, name)
-    ids = positions_in(corpus.labels.names, _label_names(schema))
-    if isinstance(corpus.columns.label, str):
-        _suggest_separator(corpus.labels, ids < 0, options, name)
-    labels = _append_unknown(corpus.labels.matrix, ids, schema.labels)
-    unknown = corpus.labels.names.filter(ids < 0).to_pylist()
+    known = _label_names(schema)
+    labels, names = in_ids_of(_parted(corpus, options, known, name)[0], known)
+    unknown = names[schema.labels :].to_pylist()
     return Dataset(
         schema.featurizer.from_counts(corpus.counts, corpus.fields),
         labels,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -17,26 +16,24 @@ from jslide.data.schema import Schema
 from jslide.data.tfidf import with_terms
 from jslide.data.words import count_terms, positions_in
 from jslide.errors import DataError, counted
-from jslide.io.label_texts import LabelTexts, read_label_texts
+from jslide.io.label_texts import LabelTexts, label_texts_in
 from jslide.io.matrices import column_counts, make_csr, with_width
 from jslide.io.options import ReadOptions
-from jslide.io.pairs import is_binary, read_matrix
+from jslide.io.pairs import is_binary, read_binary, read_matrix
+from jslide.io.streams import TextFile
+from jslide.io.xmc import first_content, parse_header
 
 logger = logging.getLogger("jslide")
 
 Meanings: TypeAlias = LabelTexts | sparse.csr_matrix | str  # or "auto", or "none"
 
 
-def read_meanings(path: str, schema: Schema, options: ReadOptions) -> Meanings:
-    if schema.featurizer:
-        if is_binary(path, ReadOptions()):
-            raise DataError("the rows are text, so the labels need text too, and not a matrix.", path)
-        return read_label_texts(path, options)
-    try:
-        return read_matrix(path, replace(options, format="auto"))[0]
-    except DataError as error:
-        need = "The rows are numbered features, so the labels need a matrix of the same features."
-        raise DataError(f"{error.cause} {need}", path, error.line) from None
+def read_meanings(path: str, encoding: str) -> LabelTexts | sparse.csr_matrix:
+    if is_binary(path, ReadOptions()):
+        return read_binary(path)
+    with TextFile(path, encoding) as file:
+        header = None if file.binary_format() else parse_header(first_content(file.head()))
+        return read_matrix(file, ReadOptions())[0] if header else label_texts_in(file)
 
 
 def with_meanings(
@@ -48,16 +45,22 @@ def with_meanings(
     """
     texts: list[str] | None = None
     if isinstance(meanings, LabelTexts):
+        if schema.featurizer is None:
+            cause = "the rows are numbered features, so the labels need a matrix of the same features."
+            raise DataError(cause, meanings.source)
         schema, texts = _matched(meanings, schema)
         schema, features = _from_texts(texts, schema)
     elif not isinstance(meanings, str):
         schema, features = _from_matrix(meanings, schema)
     elif meanings == "auto" and _names_are_words(schema):
-        logger.info("The labels' names share words with the rows, so they serve as their text.")
         has_text = np.zeros(0) if earlier is None else np.diff(earlier.indptr)
         texts = [
             "" if i < len(has_text) and has_text[i] else n for i, n in enumerate(schema.label_names or ())
         ]
+        if earlier is None:
+            logger.info("The labels' names share words with the rows, so they serve as their text.")
+        elif named := sum(map(bool, texts)):
+            logger.info(f"Labels keep their text. {counted(named, 'label has', 'labels have')} only a name.")
         schema, features = _from_texts(texts, schema)
     else:
         features = None
@@ -77,27 +80,16 @@ def labels_alone(given: LabelTexts, options: ReadOptions) -> tuple[Dataset, Sche
         raise DataError("no label has any text, so there is nothing to rank them by.", given.source)
     schema = fit_features(given.texts, options)[1]
     given = given if given.names else given.numbered()
-    names = _without_brackets(given.names or [])
-    _check_distinct(names, given.source)
+    names = given.spelled_as(())
     schema = replace(schema, labels=len(names), label_names=names, rows_are_labels=bool(options.id_column))
     features, labels = (sparse.csr_matrix((0, n), dtype=np.float32) for n in (schema.features, len(names)))
     return Dataset(features, labels, texts=[], label_texts=given.texts), schema
 
 
-def _without_brackets(names: list[str]) -> list[str]:
-    """Those round a URI only mark it, as in the rows."""
-    return [name[1:-1] if name[:1] + name[-1:] == "<>" else name for name in names]
-
-
-def _check_distinct(names: list[str], source: str) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise DataError(f"the label {repeated[0]!r} is given twice. Join its texts in one row.", source)
-
-
 def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
     """The schema with the labels that no row has, and a text for each of its labels."""
-    known, names = schema.label_ids, given.names
-    if names is None:
+    known = schema.label_ids
+    if given.names is None:
         if odd := next((name for name in known if not name.isdecimal()), None):
             raise DataError(
                 f"it names no labels, so its order must be that of their numbers, but one is called {odd!r}. "
@@ -107,10 +99,8 @@ def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
         if (last := max(map(int, known))) >= len(given.texts):
             cause = f"it has {counted(len(given.texts), 'text')}, but the labels go up to {last}, from 0."
             raise DataError(f"{cause} Give each label a line, which may be blank.", given.source)
-        names = (given := given.numbered(last + 1)).names or []
-    if not any(name.startswith("<") for name in known):
-        names = _without_brackets(names)
-    _check_distinct(names, given.source)
+        given = given.numbered(last + 1)
+    names = given.spelled_as(known)
     if not (text_of := dict(zip(names, given.texts, strict=True))).keys() & known.keys():
         found = f"such as {names[0]!r}" if names else "since it is empty"
         raise DataError(
@@ -129,10 +119,7 @@ def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
 
 
 def _from_texts(texts: list[str], schema: Schema) -> tuple[Schema, sparse.csr_matrix]:
-    if schema.featurizer is None:
-        raise DataError(
-            "the rows are numbered features, so label_text must be a matrix of the same features."
-        )
+    assert schema.featurizer
     counts = schema.featurizer.count(texts)
     featurizer = with_terms(schema.featurizer, counts.names)
     schema = replace(schema, featurizer=featurizer, features=len(featurizer.vocabulary))
@@ -142,7 +129,7 @@ def _from_texts(texts: list[str], schema: Schema) -> tuple[Schema, sparse.csr_ma
 def _from_matrix(matrix: sparse.csr_matrix, schema: Schema) -> tuple[Schema, sparse.csr_matrix]:
     labels, features = matrix.shape[0], max(matrix.shape[1], schema.features)
     if schema.featurizer:
-        raise DataError("the rows are text, so label_text must map labels to their text.")
+        raise DataError("the rows are text, so the labels need text too, and not a matrix.")
     if labels < schema.labels or (schema.label_names and labels > schema.labels):
         raise DataError(
             f"the label features have {labels:,} rows, but there are {schema.labels:,} labels. "

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 from typing import Any
 
@@ -17,12 +19,13 @@ from jslide.errors import DataError
 from jslide.io.cache import Entry, cached
 from jslide.io.formats import detect_format, holds_plain_lines
 from jslide.io.lines import read_with_labels
-from jslide.io.matrices import make_csr
+from jslide.io.matrices import RowStack, make_csr
 from jslide.io.options import ID_FORMATS, ReadOptions
 from jslide.io.pairs import is_binary, labelled_paths, read_pair
 from jslide.io.readers import read_records
 from jslide.io.records import Columns
-from jslide.io.streams import TextFile
+from jslide.io.shards import is_sharded, open_shards
+from jslide.io.streams import TextFile, display_name
 from jslide.io.xmc import XmcReader
 
 _SIDES, _PARTS = ("features", "labels"), ("data", "indices", "indptr")
@@ -49,7 +52,12 @@ def read_xmc(path: str | os.PathLike[str]) -> Dataset:
 
 def load_labelled(source: str, options: ReadOptions) -> Dataset | Corpus:
     paths = labelled_paths(source, options)
-    parse = functools.partial(_parse, paths, options)
+    is_pair = len(paths) == 2 and not is_sharded(source)
+    parse = (
+        functools.partial(_parse_pair, paths[0], paths[1], options)
+        if is_pair
+        else functools.partial(_parse, source, options)
+    )
     if not options.cache:
         return parse()
     # The cap acts after the parse, so it needs no entry of its own.
@@ -57,24 +65,39 @@ def load_labelled(source: str, options: ReadOptions) -> Dataset | Corpus:
     return _unpack(cached(paths, settings, lambda: _pack(parse())))
 
 
-def _parse(paths: tuple[str, ...], options: ReadOptions) -> Dataset | Corpus:
-    if len(paths) == 2 and is_binary(paths[0], options):
-        return Dataset(*read_pair(paths[0], paths[1], options))
-    with TextFile(paths[0], options.encoding) as file:
-        if len(paths) == 2 and holds_plain_lines(file, options):
-            return read_corpus(read_with_labels(file, paths[1], options), options)
-        format = detect_format(file, options, labelled=True)
-        if len(paths) == 2 and format in ID_FORMATS:
-            return Dataset(*read_pair(file, paths[1], options))
-        if len(paths) == 2:
-            raise DataError(
-                "a file of labels goes with plain lines or a matrix, and this is neither. Give it alone, "
-                "with its labels in it; or if each line is one text, use --set format=text.",
-                file.name,
-            )
-        if format in ID_FORMATS:
-            return Dataset(*XmcReader(file).read())
-        return read_corpus(read_records(file, format, options, labelled=True), options)
+def _parse(source: str, options: ReadOptions) -> Dataset | Corpus:
+    with contextlib.closing(open_shards(source, options.encoding)) as shards:
+        if (first := next(shards, None)) is None:
+            raise DataError("the file has no rows. Check that it was written in full.", display_name(source))
+        format, files = detect_format(first, options, labelled=True), itertools.chain([first], shards)
+        if format not in ID_FORMATS:
+            return read_corpus(read_records(files, format, options, labelled=True), options)
+        parts = [Dataset(*XmcReader(file).read()) for file in files]
+    if len(parts) == 1:
+        return parts[0]
+    return Dataset(_stacked([part.features for part in parts]), _stacked([part.labels for part in parts]))
+
+
+def _stacked(parts: list[csr_matrix]) -> csr_matrix:
+    stack = RowStack(len(parts))
+    for part in parts:
+        stack.append(part)
+    return stack.finish(max(part.shape[1] for part in parts))
+
+
+def _parse_pair(features: str, labels: str, options: ReadOptions) -> Dataset | Corpus:
+    if is_binary(features, options):
+        return Dataset(*read_pair(features, labels, options))
+    with TextFile(features, options.encoding) as file:
+        if holds_plain_lines(file, options):
+            return read_corpus(read_with_labels(file, labels, options), options)
+        if detect_format(file, options, labelled=True) in ID_FORMATS:
+            return Dataset(*read_pair(file, labels, options))
+        raise DataError(
+            "a file of labels goes with plain lines or a matrix, and this is neither. Give it alone, "
+            "with its labels in it; or if each line is one text, use --set format=text.",
+            file.name,
+        )
 
 
 def _pack(data: Dataset | Corpus) -> Entry:

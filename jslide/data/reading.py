@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jslide.data.schema import Schema
@@ -34,11 +35,14 @@ def for_model(options: ReadOptions | None, schema: Schema) -> Reading:
     return replace(reading, ngrams=schema.featurizer.ngrams)
 
 
-def with_model_brackets(reading: Reading, schema: Schema | None) -> Reading:
-    """A model that has a label such as [misc] must find it in a file, however few other labels that has."""
-    names = (schema.label_names if schema and reading.keep_brackets is None else None) or ()
-    has_one = any(BRACKETED_NAME.fullmatch(name) for name in map(str, names) if name[:1] in "[{<")
-    return replace(reading, keep_brackets=True) if has_one else reading
+def with_known_labels(reading: Reading, names: Sequence[str]) -> Reading:
+    """A known label such as [misc] or "Pots, Pans" must be found in a file as it is."""
+    if reading.keep_brackets is None and any(
+        BRACKETED_NAME.fullmatch(name) and "://" not in name for name in names if name[:1] in "[{<"
+    ):
+        reading = replace(reading, keep_brackets=True)
+    separator = reading.label_separator.strip()
+    return replace(reading, whole_labels=tuple(name for name in names if separator and separator in name))
 
 
 def _merged(options: ReadOptions | None, schema: Schema | None) -> Reading:
@@ -47,7 +51,7 @@ def _merged(options: ReadOptions | None, schema: Schema | None) -> Reading:
         return options
     settings = read_settings(options) if options else {}
     keeps_texts = bool(options and options.keeps_texts)
-    given = {key: value for key, value in settings.items() if value or key not in COLUMN_KEYS}
+    given = {key: value for key, value in settings.items() if value or key not in (*COLUMN_KEYS, "decimal")}
     if schema and schema.featurizer:
         given = {key: value for key, value in given.items() if key not in ("word_rule", "subwords")}
     return schema.reading(given) if schema else Reading(**given, keeps_texts=keeps_texts)

@@ -57,13 +57,8 @@ class Schema:
 
     def reading(self, given: Mapping[str, Any]) -> Reading:
         """The options of training under those `given` now, whose columns are never optional."""
-        optional = tuple(key for key in (*self.detected, "id_column") if key not in given)
+        optional = tuple(key for key in (*self.detected, "id_column", "decimal") if key not in given)
         settings = self._settings()
-        if self.featurizer and given.get("word_rule", settings["word_rule"]) != settings["word_rule"]:
-            raise ConfigError(
-                f"word_rule is {given['word_rule']}, but the model's words were split by rule "
-                f"{settings['word_rule']}. Leave it unset."
-            )
         if self.featurizer and given.get("subwords", settings["subwords"]) != settings["subwords"]:
             had = "with" if settings["subwords"] else "without"
             raise ConfigError(

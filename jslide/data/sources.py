@@ -1,13 +1,14 @@
 """The one door through which the commands read data, whatever its format.
 
-A source is a path, "-" for standard input, or "FEATURES,LABELS" for the layouts that have two files.
+A source is a path, a folder or glob of shards, "-" for standard input, or "FEATURES,LABELS" for the layouts
+that have two files.
 """
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -22,8 +23,9 @@ from jslide.errors import DataError, counted
 from jslide.io.formats import detect_format, looks_like_ids
 from jslide.io.matrices import row_slices, with_width
 from jslide.io.options import ID_FORMATS, Reading, ReadOptions
-from jslide.io.pairs import is_binary, read_binary, split_source
+from jslide.io.pairs import is_binary, read_binary, source_files, split_source
 from jslide.io.readers import read_records
+from jslide.io.shards import open_shards
 from jslide.io.streams import TextFile, check_file, display_name, is_regular
 from jslide.io.xmc import XmcReader
 
@@ -36,24 +38,26 @@ Source = str | os.PathLike[str]
 
 def check_readable(source: Source) -> None:
     """Raise `DataError` now if a source is missing, locked or of no readable kind. Pipes stay unread."""
-    features, labels = split_source(os.fspath(source))
-    for path in (features,) if labels is None else (features, labels):
+    for path in source_files(os.fspath(source)):
         check_file(path)
         if is_regular(path) and not is_binary(path, ReadOptions()):
             with TextFile(path) as file:
-                if not file.arrow_format():
+                if not file.binary_format():
                     file.head()
 
 
-def read_training(source: Source, options: ReadOptions, grow: Schema | None = None) -> tuple[Dataset, Schema]:
+def read_training(
+    source: Source, options: ReadOptions, grow: Schema | None = None, listed: Sequence[str] = ()
+) -> tuple[Dataset, Schema]:
     """Read a training set and number its features and labels.
 
-    With `grow`, every word and label of that schema keeps its id, and new ones follow.
+    With `grow`, every word and label of that schema keeps its id, and new ones follow. `listed` are the
+    labels that a label file names, which are whole whatever they hold.
     """
     options = reading.for_training(options, grow)
-    data, name = _load(source, options, grow)
+    data, name = _load(source, options, grow, listed)
     if isinstance(data, Corpus):
-        return alignment.fit_text(data, options, grow, name)
+        return alignment.fit_text(data, options, grow, name, listed)
     if not data.features.nnz:
         raise DataError("no row has a feature. Write them as feature:value pairs after the labels.", name)
     return alignment.fit_ids(data, options, grow)
@@ -83,9 +87,7 @@ def stream_rows(source: Source, schema: Schema, options: ReadOptions | None = No
         matrix = read_binary(path)
         yield from _id_blocks(row_slices(matrix), matrix.shape[1], schema, options, path)
         return
-    with TextFile(path, options.encoding) as file:
-        if not (file.arrow_format() or file.head()):
-            return
+    for file in open_shards(path, options.encoding):
         format = detect_format(file, options, labelled=False, for_text_model=schema.featurizer is not None)
         alignment.check_kind(format not in ID_FORMATS, schema, file.name)
         if format in ID_FORMATS:
@@ -96,9 +98,12 @@ def stream_rows(source: Source, schema: Schema, options: ReadOptions | None = No
             yield from _text_blocks(file, format, schema, options)
 
 
-def _load(source: Source, options: Reading, schema: Schema | None) -> tuple[Dataset | Corpus, str]:
+def _load(
+    source: Source, options: Reading, schema: Schema | None, listed: Sequence[str] = ()
+) -> tuple[Dataset | Corpus, str]:
     name = display_name(os.fspath(source))
-    data = load_labelled(os.fspath(source), reading.with_model_brackets(options, schema))
+    known = [*map(str, (schema and schema.label_names) or ()), *listed]
+    data = load_labelled(os.fspath(source), reading.with_known_labels(options, known))
     if schema:
         alignment.check_kind(isinstance(data, Corpus), schema, name)
     labels = data.labels.matrix if isinstance(data, Corpus) else data.labels
@@ -143,7 +148,7 @@ def _text_blocks(file: TextFile, format: str, schema: Schema, options: Reading) 
         _refuse_new_id_column(options, file.name)
     if format == "text" and options.format == "auto" and looks_like_ids(file.head()):
         logger.warning(f"{file.name} looks like numbered features, but the model takes text and reads it so.")
-    blocks = read_records(file, format, options, labelled=False)
+    blocks = read_records([file], format, options, labelled=False)
     for number, records in enumerate(records for records in blocks if records.texts):
         if not number:
             alignment.check_columns(records.columns, schema, file.name)

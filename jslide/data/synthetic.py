@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jslide.data.dataset import Dataset
+from jslide.io.atomic import replacing
 from jslide.io.matrices import as_indicator, make_csr, offsets_of
 
 GROUP_SIZE = 5  # the labels of a row all come from one group
@@ -60,7 +61,7 @@ def write_xmc(dataset: Dataset, path: str | os.PathLike[str]) -> None:
     """Write `dataset` with a header, so that `read_xmc` gives it back exactly."""
     x, y = dataset.features, dataset.labels
     spans = zip(itertools.pairwise(x.indptr.tolist()), itertools.pairwise(y.indptr.tolist()), strict=True)
-    with open(path, "w", encoding="ascii", newline="\n") as file:
+    with replacing(Path(path)) as partial, open(partial, "w", encoding="ascii", newline="\n") as file:
         file.write(f"{x.shape[0]} {x.shape[1]} {y.shape[1]}\n")
         for (start, end), (first, last) in spans:
             # The str of a float32 is the shortest text that reads back as the same number.

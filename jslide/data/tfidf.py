@@ -19,6 +19,7 @@ from jslide.errors import DataError
 from jslide.io.matrices import column_counts, make_csr, renumber, row_slices
 from jslide.io.options import ReadOptions
 from jslide.io.parallel import map_blocks
+from jslide.io.values import category_name
 
 logger = logging.getLogger("jslide")
 
@@ -68,11 +69,19 @@ class Featurizer:
         """[features] bool."""
         return np.fromiter((term[:1] == SUBWORD for term in self.vocabulary), bool, len(self.vocabulary))
 
+    @functools.cached_property
+    def terms(self) -> Sequence[str]:
+        """The vocabulary as the readers spell it. A stored one may have a date or a float otherwise."""
+        terms = self.vocabulary
+        for start in (f"{each.column}=" for each in self.encoders if each.kind == "category"):
+            terms = [start + category_name(t[len(start) :]) if t.startswith(start) else t for t in terms]
+        return terms
+
     def from_counts(self, counts: Named, fields: Fields) -> csr_matrix:
         """The features of a whole file."""
         parts = [counts, *self._encoded(fields)]
         width = len(self.vocabulary)
-        return self._weigh(*(renumber(m, positions_in(terms, self.vocabulary), width) for m, terms in parts))
+        return self._weigh(*(renumber(m, positions_in(terms, self.terms), width) for m, terms in parts))
 
     def _few_texts(self, texts: list[str]) -> csr_matrix:
         ids, counts, offsets = list[int](), list[int](), [0]
@@ -114,7 +123,7 @@ class Featurizer:
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
-        return {term: i for i, term in enumerate(self.vocabulary)}
+        return {term: i for i, term in enumerate(self.terms)}
 
 
 def _to_unit_length(rows: csr_matrix) -> None:
@@ -143,7 +152,7 @@ def fit_featurizer(
     terms = pa.concat_arrays([part.names for part in parts])
     rows_with = np.concatenate([column_counts(part.matrix) for part in parts])
     idf = np.log(np.float32(counts.matrix.shape[0]) / np.maximum(rows_with, 1).astype(np.float32)) + 1
-    new = np.flatnonzero((positions_in(terms, old.vocabulary) < 0) & (rows_with > 0))
+    new = np.flatnonzero((positions_in(terms, old.terms) < 0) & (rows_with > 0))
     room = max(options.max_vocabulary - len(old.vocabulary), 0)
     if len(new) > room:
         logger.warning(

@@ -38,7 +38,6 @@ from jslide.io.arrays import as_features
 from jslide.io.matrices import keep_values, make_csr, row_sizes, rows_at, rows_between, unit, with_width
 from jslide.saved import folder as model_folder
 from jslide.saved import format_1
-from jslide.saved.packed import expanded
 from jslide.saved.parts import Part, Saved
 from jslide.saved.transformer import encoder_alone, pretrained_of, tokenizer_of
 
@@ -104,30 +103,12 @@ class Model:
     def __repr__(self) -> str:
         if self._tokenizer:
             return f"Model({self.schema.labels} labels, encoder={self.settings.get('encoder')!r})"
-        return f"Model({self.architecture})"
+        return f"Model({self.schema.features} features, {self.schema.labels} labels)"
 
     @property
     def label_names(self) -> Sequence[str] | None:
         """The name of each label id, or None if the labels were numbers."""
         return self.schema.label_names
-
-    @property
-    def architecture(self) -> format_1.Architecture:
-        """The sparse network's sizes and settings."""
-        if not self._saved.part("sparse_encoder"):
-            raise AttributeError("the model has only a pretrained encoder, and so no architecture.")
-        return format_1.architecture_of(self._saved)
-
-    @property
-    def weights(self) -> dict[str, Any]:
-        """The network's arrays by name. Tables that are split over devices end in padding."""
-        return expanded(self._saved.parts[0]).arrays | expanded(self._head).arrays
-
-    @property
-    def extras(self) -> dict[str, Any]:
-        """The other arrays, such as the training rows that vote."""
-        part = self._saved.part("vote") or self._saved.part("extras")
-        return expanded(part).arrays if part else {}
 
     @property
     def is_calibrated(self) -> bool:

@@ -47,6 +47,13 @@ TEXT_NAMES = frozenset(
     ]
 )
 _KEY_NAMES = frozenset(["id", "code", "key", "uri", "labelid"])
+# Where no column has one of the usual names, these are tried in turn.
+_OTHER_LABEL_NAMES = ("targetind", "cats", "subjects", "subjecturis", "accept", "annotations")
+_LABEL_IN_LANGUAGE = re.compile(
+    r"(?i)(pref_?label|label|name|title|text|description)[ _@:.][a-z]{2,3}(-\w+)?"
+)
+_ROW_NUMBERS = re.compile(r"indexlevel\d+|unnamed:\d+")  # as pandas saves its index, folded
+_VERDICT = "answer"
 
 
 class ColumnError(Exception):
@@ -57,6 +64,17 @@ class ColumnError(Exception):
 def fold(name: str) -> str:
     """A name apart from its letter case, its spacing and any stray byte-order mark."""
     return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def is_known_name(name: str) -> bool:
+    return fold(name) in LABEL_NAMES | TEXT_NAMES | _KEY_NAMES or bool(_LABEL_IN_LANGUAGE.fullmatch(name))
+
+
+def numbered_repeats(names: Sequence[str], options: ReadOptions) -> list[str]:
+    """A label column may come several times. Its repeats are named as pandas does it: label.1, label.2."""
+    repeatable = set(map(fold, as_names(options.label_column))) or LABEL_NAMES
+    repeats = (names[:at].count(name) * (fold(name) in repeatable) for at, name in enumerate(names))
+    return [f"{name}.{count}" if count else name for name, count in zip(names, repeats, strict=True)]
 
 
 def named_columns(
@@ -73,6 +91,7 @@ def choose_columns(
     names: Sequence[str], options: ReadOptions, labelled: bool, are_certain: bool = False
 ) -> Columns:
     """Labels are needed only if `labelled`, and ids only if not. Labelled rows give any that they have."""
+    names = [name for name in names if not _ROW_NUMBERS.fullmatch(fold(name)) or name == options.id_column]
     options = without_absent(names, options)
     label = _label_column(names, options) if labelled else None
     has_ids = options.id_column and (not labelled or fold(options.id_column) in map(fold, names))
@@ -86,13 +105,17 @@ def choose_columns(
         others = [
             name for name in names if fold(name) not in taken and (labelled or fold(name) not in LABEL_NAMES)
         ]
-        text = [name for name in others if fold(name) in TEXT_NAMES]
+        is_of_labels = getattr(options, "describes_labels", False)
+        text = [
+            name
+            for name in others
+            if fold(name) in TEXT_NAMES or (is_of_labels and _LABEL_IN_LANGUAGE.fullmatch(name))
+        ] or [name for name in others if name == "data" and are_certain]  # an object that holds the text
         # A lone column is the text only beside a known one: else any line at all would pass for a header.
         is_header = are_certain or any(fold(name) for name in names if name not in others)
         if not (text or fields) and len(others) == 1 and is_header:
             text = others
         if not (text or fields):
-            is_of_labels = getattr(options, "describes_labels", False)
             remedy = "Give it a header that has label and text." if is_of_labels else _text_remedy(others)
             raise ColumnError(f"cannot tell which of {_listing(names)} hold the text. {remedy}")
         text = [_find(names, name, "text_columns") for name in text]
@@ -102,6 +125,8 @@ def choose_columns(
             f"{'text_columns' if min(both) in text else 'the others'}."
         )
     columns = Columns(tuple(text), label, key, fields)
+    if labelled and _VERDICT in names and _VERDICT not in columns.used:
+        columns = columns._replace(verdict=_VERDICT)
     known = {"", *map(fold, (*columns.used, options.id_column or ""))}
     return columns._replace(unused=tuple(name for name in names if fold(name) not in known))
 
@@ -139,20 +164,33 @@ def _text_remedy(candidates: Sequence[str]) -> str:
 
 
 def _label_column(names: Sequence[str], options: ReadOptions) -> str | tuple[str, ...] | None:
+    def with_repeats(first: str) -> str | tuple[str, ...]:
+        repeats = [name for name in names if re.fullmatch(re.escape(first) + r"\.\d+", name)]
+        return (first, *repeats) if repeats else first
+
     if options.label_column:
         found = [_find(names, wanted, "label_column") for wanted in as_names(options.label_column)]
-        return found[0] if isinstance(options.label_column, str) else tuple(found)
+        return with_repeats(found[0]) if isinstance(options.label_column, str) else tuple(found)
     inputs = set(map(fold, (*options.text_columns, *options.fields)))
     found = [name for name in names if fold(name) in LABEL_NAMES - inputs]
     if getattr(options, "describes_labels", False):  # with no such column, the rows are in the labels' order
-        return next(iter(found or [name for name in names if fold(name) in _KEY_NAMES]), None)
-    found = found or [name for name in names if name == "target_ind"]  # as in the XMC repository's raw text
+        keys = [name for name in names if fold(name) in _KEY_NAMES]
+        if not any(is_known_name(name) for name in names if name not in (*found, *keys)):
+            found = sorted([*found, *keys], key=names.index)  # as in uri,label, where the label is the text
+        return next(iter(found or keys), None)
+    numbered = [
+        name for name in names if re.sub(r"\d+$", "", fold(name)) in LABEL_NAMES and fold(name) not in inputs
+    ]
+    if not found and len({re.sub(r"\d+$", "", fold(name)) for name in numbered}) == 1:
+        return tuple(numbered)  # such as tag1, tag2, tag3
+    for other in _OTHER_LABEL_NAMES:
+        found = found or [name for name in names if fold(name) == other and other not in inputs]
     if len(found) != 1:
         raise ColumnError(
             f"cannot tell which of {_listing(found or names)} holds the labels. "
-            "Name it with --set label_column=NAME, or list one 0/1 column a label: 'label_column=[a,b]'."
+            "Name it with --set label_column=NAME, or list several: 'label_column=[a,b]'."
         )
-    return found[0]
+    return with_repeats(found[0])
 
 
 def _find(names: Sequence[str], wanted: str, setting: str) -> str:

@@ -11,7 +11,7 @@ from jslide.io.options import ReadOptions
 from jslide.io.streams import HEAD_BYTES, JSON_ARRAY, TextFile
 from jslide.io.xmc import first_content, parse_header
 
-_SUFFIX = re.compile(r"\.(csv|tsv|tab|jsonl|ndjson|json)(\.(gz|xz|bz2))?$", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(csv|tsv|tab|jsonl|ndjson|json)(\.(gz|xz|bz2|zst))?$", re.IGNORECASE)
 _XMC_ROW = re.compile(rb"[-+\d.,\s]*+(?:(?<=\d):[-+.\d]|qid:|#|$)")
 _PAIRS = re.compile(rb"(?m)^[\d, \t]*[ \t]\d+:[-+.\deE]+(?:[ \t]+\d+:[-+.\deE]+)+[ \t\r]*$")
 _ID_ROW = re.compile(rb"(?:[\d, \t]*[ \t])?\d+:[-+.\deE]+(?:[ \t]+\d+:[-+.\deE]+)*")
@@ -25,7 +25,7 @@ def detect_format(file: TextFile, options: ReadOptions, labelled: bool, for_text
     """One of the formats in `options`, but never "auto"."""
     if options.format != "auto":
         return options.format
-    if format := file.arrow_format():
+    if format := file.binary_format():
         return format
     head = file.head()
     while _JSON_OPENING.fullmatch(head) or not (for_text_model or first_content(head)):

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jslide.errors import DataError
 from jslide.io import arrow, values
-from jslide.io.cells import Cells, as_records
+from jslide.io.cells import BLOCK_ROWS, Cells, as_records
 from jslide.io.columns import named_columns
 from jslide.io.options import ReadOptions
 from jslide.io.records import Records
@@ -36,9 +36,9 @@ def holds_text(X: Any, options: ReadOptions) -> bool:
 def read_memory(X: Any, options: ReadOptions) -> Iterator[Records]:
     """The rows of a list or Series of strings, a DataFrame, an Arrow table or a dict of columns."""
     if _is_table(X):
-        return as_records(_cells(X, options), options, NAME)
+        return as_records(_cells(X, options), options)
     texts = as_texts(X)
-    return (Records(texts[at : at + arrow.BLOCK_ROWS]) for at in range(0, len(texts), arrow.BLOCK_ROWS))
+    return (Records(texts[at : at + BLOCK_ROWS]) for at in range(0, len(texts), BLOCK_ROWS))
 
 
 def as_texts(X: Any) -> list[str]:
@@ -73,11 +73,10 @@ def _cells(X: Any, options: ReadOptions) -> Iterator[Cells]:
     if hasattr(X, "iloc"):  # not through Arrow, which refuses a column of mixed types
         names = list(map(str, X.columns))
         columns = named_columns(names, options, False, NAME)
-        for start in range(0, len(X), arrow.BLOCK_ROWS):
-            part = X.iloc[start : start + arrow.BLOCK_ROWS]
-            yield Cells(
-                columns, {name: part.iloc[:, names.index(name)].tolist() for name in columns.used}, len(part)
-            )
+        for start in range(0, len(X), BLOCK_ROWS):
+            part = X.iloc[start : start + BLOCK_ROWS]
+            by_column = {name: _listed(part.iloc[:, names.index(name)]) for name in columns.used}
+            yield Cells(columns, by_column, len(part), NAME)
         return
     try:
         table = pa.table(X)
@@ -85,4 +84,12 @@ def _cells(X: Any, options: ReadOptions) -> Iterator[Cells]:
         raise DataError(
             f"it is not a table ({error}). Give each column one list, of one type.", NAME
         ) from None
-    yield from arrow.arrow_cells(table, named_columns(table.column_names, options, False, NAME), options)
+    yield from arrow.arrow_cells(
+        table, named_columns(table.column_names, options, False, NAME), options, NAME
+    )
+
+
+def _listed(series: Any) -> list[Any]:
+    """`tolist` would widen a float32, and so spell it otherwise."""
+    array = np.asarray(series)
+    return list(array) if array.dtype in (np.float16, np.float32) else series.tolist()

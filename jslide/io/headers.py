@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jslide.errors import DataError
-from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, ColumnError, choose_columns, fold
+from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, ColumnError, choose_columns, fold, numbered_repeats
 from jslide.io.options import ReadOptions
 from jslide.io.records import Columns, as_names
 
@@ -43,12 +43,16 @@ def _first_lines(head: bytes) -> list[str]:
     return split_lines(head[: 1 << 20].decode(errors="replace"))[:HEADER_SEARCH_LINES]
 
 
-def find_header(head: bytes, options: ReadOptions, labelled: bool) -> TableHeader:
+def find_header(
+    head: bytes, options: ReadOptions, labelled: bool, delimiter: str | None = None
+) -> TableHeader:
     """The earliest row, under any delimiter, that names the columns needed. Else raises `DataError`."""
     lines = _first_lines(head)
     stated = EXCEL_DELIMITER.fullmatch(lines[0]) if lines else None
-    delimiters = options.delimiter or (
-        stated[1] if stated else "\t" if options.format == "tsv" else DELIMITERS
+    delimiters = (
+        delimiter
+        or options.delimiter
+        or (stated[1] if stated else "\t" if options.format == "tsv" else DELIMITERS)
     )
     if not options.header:
         return _numbered(lines, int(bool(stated)), delimiters, options, labelled)
@@ -62,7 +66,7 @@ def find_header(head: bytes, options: ReadOptions, labelled: bool) -> TableHeade
             row = next(_reader(lines[start:], delimiter))
         except csv.Error:
             continue
-        names = [name.strip() for name in row]
+        names = numbered_repeats([name.strip() for name in row], options)
         if not any(names):
             continue
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import json
@@ -11,8 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jslide.errors import ConfigError, ModelError
+from jslide.io.atomic import replacing
 
 _TIMEOUT_SECONDS = 10
+# A model may do without these, but one that has them gives other vectors if they are missed.
+_SETTINGS_FILES = ("modules.json", "_config.json", "config_sentence_transformers.json")
 
 
 def import_extra(package: str) -> Any:
@@ -62,7 +66,7 @@ def find_files(name_or_folder: str | os.PathLike[str]) -> ModelFiles:
         raise ConfigError(f"the encoder {name} is a file. Give the folder that holds the model.")
     hub = import_extra("huggingface_hub")
     try:
-        listed = {file.rfilename for file in hub.model_info(name, timeout=_TIMEOUT_SECONDS).siblings}
+        info = hub.model_info(name, timeout=_TIMEOUT_SECONDS)
     except import_extra("huggingface_hub.errors").HFValidationError:
         raise ConfigError(
             f"the encoder {name!r} is no folder, nor a Hugging Face name, which looks like "
@@ -70,6 +74,9 @@ def find_files(name_or_folder: str | os.PathLike[str]) -> ModelFiles:
         ) from None
     except Exception as error:  # each release of the client has another HTTP library, with its own errors
         return _downloaded_before(name, error)
+    listed = [file.rfilename for file in info.siblings]
+    with contextlib.suppress(OSError), replacing(_listing(name, info.sha)) as partial:
+        partial.write_text(json.dumps(listed))
     return ModelFiles(name, listed.__contains__, functools.partial(_download, name))
 
 
@@ -88,10 +95,30 @@ def _download(model: str, name: str) -> Path:
         ) from None
 
 
+def _listing(model: str, revision: str) -> Path:
+    """Names all the files of a revision. The client's own cache knows only those that were asked for."""
+    return Path(import_extra("huggingface_hub").cached_assets_path("jslide", model), f"{revision}.json")
+
+
 def _downloaded_before(model: str, error: Exception) -> ModelFiles:
-    config = import_extra("huggingface_hub").try_to_load_from_cache(model, "config.json")
-    if isinstance(config, str) and any(Path(config).parent.rglob("*.safetensors")):
-        return _in_folder(model, Path(config).parent)
+    cached = functools.partial(import_extra("huggingface_hub").try_to_load_from_cache, model)
+    if isinstance(config := cached("config.json"), str):
+        snapshot, listed = Path(config).parent, None
+        with contextlib.suppress(OSError, ValueError):
+            listed = json.loads(_listing(model, snapshot.name).read_bytes())
+
+        def has(name: str) -> bool:
+            """The cache gives a path, or a mark that the model has no such file, or None if it cannot say."""
+            may_exist = name.endswith(_SETTINGS_FILES) if listed is None else name in listed
+            if (found := cached(name)) is None and may_exist:
+                raise ConfigError(
+                    f"Hugging Face cannot be reached ({_first_line(error)}), and the cached copy of {model} "
+                    f"may be incomplete: it has no {name}. Run once with a connection; or if the model has "
+                    f"no such file, set encoder={snapshot}"
+                )
+            return isinstance(found, str)
+
+        return ModelFiles(model, has, snapshot.joinpath)
     if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
         raise ConfigError(
             f"the encoder {model} is no folder, and Hugging Face offers no model of that name. Check its "

@@ -15,13 +15,14 @@ from jslide.io.cells import Cells
 from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, check_present, fold, named_columns, without_absent
 from jslide.io.options import ReadOptions
 from jslide.io.records import Columns, as_names
+from jslide.io.spelling import Float
 from jslide.io.streams import TextFile
 
 logger = logging.getLogger("jslide")
 
 # Numbers stay as they were written, so that the tag 1.10 is not the tag 1.1.
 DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word
+    parse_int=str, parse_float=Float, parse_constant=lambda word: None if word == "NaN" else word
 )
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _REMEDY = "Write one whole object on each line, or one array of objects."
@@ -48,7 +49,9 @@ def read_json(file: TextFile, options: ReadOptions, labelled: bool) -> Iterator[
             name: [name, *(k for k in spellings.get(fold(name), []) if k not in columns.used)]
             for name in columns.used
         }
-        yield Cells(columns, {name: _cells(objects, keys[name]) for name in keys}, len(objects), lines)
+        yield Cells(
+            columns, {name: _cells(objects, keys[name]) for name in keys}, len(objects), file.name, lines
+        )
     if columns and labelled:
         check_present([keys[0] for keys in spellings.values()], options, file.name, first_line)
     elif columns and (absent := [name for name in columns.used if fold(name) not in spellings]):

@@ -1,4 +1,4 @@
-"""The labels in a cell: parted by a separator, a list, a printed list, a 0/1 vector, or a 0/1 flag."""
+"""The labels in a cell: parted by a separator, listed, printed, nested, or as a 0/1 vector or flag."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jslide.io.matrices import offsets_of
+from jslide.io.nested import nested_labels, printed_nest
 from jslide.io.options import ReadOptions
 from jslide.io.printed import MISSING, BrokenList, printed_list
-from jslide.io.values import CellError, are_strings, number, strings, text, whole_characters
+from jslide.io.values import LISTS, NO_NUMBER, CellError, are_strings, text, whole_characters
 
 logger = logging.getLogger("jslide")
 
@@ -28,13 +29,20 @@ _BITS = dict.fromkeys(["0", "0.", "0.0", "false"], False) | dict.fromkeys(["1", 
 _FLAGS = _BITS | dict.fromkeys(["", "no", "n", "f"], False) | dict.fromkeys(["yes", "y", "t", "x"], True)
 
 
+def are_flags(cells: Sequence[Any]) -> bool:
+    """Whether most of these cells, none of them blank, are 0, 1 and the like, and not names or ids."""
+    words = [text(cell).strip().lower() for cell in cells if not isinstance(cell, (*LISTS, dict))]
+    others = [word for word in words if re.sub(r"[.,]0+$", "", word) not in _FLAGS and word not in NO_NUMBER]
+    return len(words) == len(cells) and (
+        10 * len(others) <= len(words) or len(set(others)) == 1 == len(others)
+    )
+
+
 def flag(cell: Any) -> bool:
     """Whether a row has the label that this cell's column stands for."""
-    if (found := _FLAGS.get(text(cell).strip().lower())) is not None:
+    word = text(cell).strip().lower()
+    if (found := _FLAGS.get("" if word in NO_NUMBER else re.sub(r"[.,]0+$", "", word))) is not None:
         return found
-    with contextlib.suppress(CellError):
-        if (value := number(cell)) in (None, 0, 1):
-            return bool(value)
     raise CellError(
         f"{text(cell)[:40]!r} is neither 0 nor 1. With a list in label_column, each column is one label, "
         "and marks its rows with 1."
@@ -47,6 +55,9 @@ class LabelCells:
     def __init__(self, first_cells: Sequence[Any], options: ReadOptions, name: str) -> None:
         self._separator, self._forgives = options.label_separator, bool(options.keep_brackets)
         self._keeps_brackets = self._has_lists = False
+        whole = getattr(options, "whole_labels", ())
+        self._whole = {tuple(part.strip() for part in name.split(self._separator)): name for name in whole}
+        self._most_parts = max(map(len, self._whole), default=1)
         filled = [cell for cell in first_cells if not (isinstance(cell, str) and cell.strip() in MISSING)]
         printed = [cell for cell in filled if self._is_printed(cell)]
         given = options.keep_brackets
@@ -71,9 +82,11 @@ class LabelCells:
         """Each cell's labels, where that takes only a split. Far quicker than cell by cell."""
         separator = self._separator
         is_one_mark = len(separator) == 1 and separator != " "
-        if self._has_lists or self._length or not (is_one_mark and are_strings(cells)):
+        if self._has_lists or self._length or self._whole or not (is_one_mark and are_strings(cells)):
             return None
         joined = separator.join(cells)
+        if "\\" in joined:
+            return None
         if any(map(joined.__contains__, _OPENERS)) if joined.isascii() else _NEEDS_CARE.search(joined):
             return None
         lists = pc.split_pattern(pa.array(cells, pa.large_string()), separator)
@@ -82,8 +95,10 @@ class LabelCells:
         return pa.LargeListArray.from_arrays(offsets_of(filled)[lists.offsets], names.filter(filled))
 
     def _names(self, cell: Any) -> list[str]:
+        if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
+            cell = printed_nest(cell.strip()) or cell
         if not isinstance(cell, str):
-            names = strings(cell)
+            names = nested_labels(cell)
             whole_characters("".join(names))
         else:
             cell = cell.strip() if cell.isascii() else whole_characters(cell).strip()
@@ -94,8 +109,19 @@ class LabelCells:
         return list(filter(None, map(str.strip, names)))
 
     def _parted(self, cell: str) -> list[str]:
+        """A separator parts nothing after a backslash, or inside the name of a known label."""
         separator = self._separator
-        return cell.split(None if separator == " " else separator) if separator else [cell]
+        if not separator:
+            return [cell]
+        parts = cell.replace("\\" + separator, "\0").split(None if separator == " " else separator)
+        parts = [part.replace("\0", separator).strip() for part in parts]
+        names, at = [], 0
+        while self._whole and at < len(parts):
+            runs = (tuple(parts[at : at + size]) for size in range(self._most_parts, 1, -1))
+            run = next((run for run in runs if run in self._whole), (parts[at],))
+            names.append(self._whole.get(run, parts[at]))
+            at += len(run)
+        return names or parts
 
     def _printed(self, cell: str) -> list[str | None] | None:
         if not self._separator:
@@ -116,7 +142,9 @@ class LabelCells:
 
     def _is_printed(self, cell: Any) -> bool:
         try:
-            return isinstance(cell, str) and self._printed(cell.strip()) is not None
+            return (
+                isinstance(cell, str) and not printed_nest(cell) and self._printed(cell.strip()) is not None
+            )
         except CellError:  # raised again when its line is known
             return True
 

@@ -66,8 +66,7 @@ def read_fasttext(file: TextFile, labelled: bool, is_csv: bool) -> Iterator[Reco
 
 def read_with_labels(file: TextFile, labels_path: str, options: ReadOptions) -> Iterator[Records]:
     """Line n of `file` has the labels in line n of `labels_path`, or in row n if that is a matrix."""
-    name = display_name(labels_path)
-    for records in as_records(_side_by_side(file, labels_path, options), options, name):
+    for records in as_records(_side_by_side(file, labels_path, options), options):
         yield dataclasses.replace(records, columns=Columns())
 
 
@@ -80,7 +79,13 @@ def _side_by_side(file: TextFile, labels_path: str, options: ReadOptions) -> Ite
         filled = (block.first + i for i in reversed(range(len(lines))) if lines[i].strip())
         texts, labels, filled_texts = texts + len(lines), labels + len(found), next(filled, filled_texts)
         numbers = range(block.first, block.first + len(found))
-        yield Cells(columns, {"text": lines[: len(found)], "labels": found}, len(found), numbers)
+        yield Cells(
+            columns,
+            {"text": lines[: len(found)], "labels": found},
+            len(found),
+            display_name(labels_path),
+            numbers,
+        )
     spare = [cell != "" for cell in cells]
     if filled_texts > labels or any(spare):  # blank lines may end either file
         raise DataError(

@@ -11,10 +11,11 @@ from jslide.errors import ConfigError
 
 ID_FORMATS = ("xmc", "npz", "split")
 ARROW_FORMATS = ("parquet", "arrow")
-TEXT_FORMATS = ("fasttext", "jsonl", "csv", "tsv", *ARROW_FORMATS, "text")
+TEXT_FORMATS = ("fasttext", "jsonl", "csv", "tsv", *ARROW_FORMATS, "xlsx", "text")
 FORMATS = ("auto", *ID_FORMATS, *TEXT_FORMATS)
 MAX_NGRAMS = 8
 WORD_RULE = 2  # the newest; data/words.py defines them
+STORED_ONLY = ("word_rule",)  # no config key: new runs have the default, and stored ones keep theirs
 # A field is a column that gives features and is not text.
 FIELD_KEYS = {"category": "category_columns", "numeric": "numeric_columns", "vector": "vector_columns"}
 DETECTABLE_KEYS = ("text_columns", "label_column")
@@ -27,6 +28,7 @@ INHERITED_KEYS = (
     "label_separator",
     "multi_hot",
     "keep_brackets",
+    "decimal",
     "ngrams",
     "word_rule",
     "subwords",
@@ -39,7 +41,7 @@ class ReadOptions:
 
     format: str = "auto"
     text_columns: tuple[str, ...] = ()
-    label_column: str | tuple[str, ...] | None = None  # several: one 0/1 column a label
+    label_column: str | tuple[str, ...] | None = None  # several hold labels each, or are 0/1 columns
     label_separator: str = ","  # between the labels in one cell; empty for one label a cell
     id_column: str | None = None
     delimiter: str | None = None
@@ -55,6 +57,7 @@ class ReadOptions:
     keep_brackets: bool | None = None  # [misc] is a label's name, and no list
     word_rule: int = WORD_RULE
     subwords: bool = False  # character n-grams are features too
+    decimal: str | None = None  # the mark, which decides a number such as 1.200
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
@@ -62,6 +65,8 @@ class ReadOptions:
         self._check_columns()
         if not isinstance(self.label_separator, str):
             raise ConfigError(f'label_separator must be text, such as "|"; got {self.label_separator!r}.')
+        if self.decimal not in (None, ".", ","):
+            raise ConfigError(f"decimal must be a point or a comma; got {self.decimal!r}.")
         self._check_delimiter()
         self._check_encoding()
         if type(self.ngrams) is not int or not 1 <= self.ngrams <= MAX_NGRAMS:
@@ -125,6 +130,7 @@ class Reading(ReadOptions):
     optional: tuple[str, ...] = ()  # the keys whose columns the file may lack
     describes_labels: bool = False  # each row is a label and its text
     keeps_texts: bool = False
+    whole_labels: tuple[str, ...] = ()  # known names that hold the separator
 
 
 def is_optional(options: ReadOptions, key: str) -> bool:

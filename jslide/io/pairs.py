@@ -13,7 +13,8 @@ from jslide.io.arrays import as_features
 from jslide.io.formats import holds_plain_lines
 from jslide.io.matrices import Numbered, keep_values, row_of
 from jslide.io.options import ReadOptions
-from jslide.io.streams import TextFile, check_file, is_regular
+from jslide.io.shards import is_sharded, shard_paths
+from jslide.io.streams import TextFile, check_file, is_regular, split_sheet
 from jslide.io.xmc import XmcReader, first_content, parse_header
 
 # From the name of a features file to that of its labels, likeliest first.
@@ -32,7 +33,7 @@ _MAX_EMPTY_ROWS = 50_000_000
 
 def split_source(source: str) -> tuple[str, str | None]:
     """The features path, and the labels path if `source` is FEATURES,LABELS. A name may hold commas."""
-    if "," not in source or os.path.exists(source):
+    if "," not in source or os.path.exists(split_sheet(source)[0]):
         return source, None
     cuts = [(source[:at], source[at + 1 :]) for at, mark in enumerate(source) if mark == ","]
     features, labels = max(cuts, key=lambda cut: sum(map(os.path.exists, cut)))
@@ -41,13 +42,22 @@ def split_source(source: str) -> tuple[str, str | None]:
     return (features, labels) if os.path.exists(features) or os.path.exists(labels) else (source, None)
 
 
+def source_files(source: str) -> list[str]:
+    """Every file that `source` names."""
+    features, labels = split_source(source)
+    paths = shard_paths(features) if labels is None else [features, labels]
+    return [split_sheet(path)[0] for path in paths]
+
+
 def is_binary(path: str, options: ReadOptions) -> bool:
     return options.format == "npz" or path.lower().endswith((".npz", ".npy"))
 
 
 def labelled_paths(source: str, options: ReadOptions) -> tuple[str, ...]:
-    """The one or two files that hold the rows and their labels."""
+    """The files that hold the rows and their labels: one, a pair, or shards."""
     features, labels = split_source(source)
+    if labels is None and is_sharded(features):
+        return tuple(shard_paths(features))
     check_file(features)
     if labels is None:
         beside = next(filter(os.path.isfile, _siblings(features)), None)
@@ -67,7 +77,7 @@ def _is_split(path: str, options: ReadOptions) -> bool:
     if options.format != "auto" or not is_regular(path):
         return options.format == "split"
     with TextFile(path, options.encoding) as file:
-        header = None if file.arrow_format() else parse_header(first_content(file.head()))
+        header = None if file.binary_format() else parse_header(first_content(file.head()))
     return header is not None and header.labels is None
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+import re
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from jslide.errors import ConfigError, InputError, ModelError
-from jslide.io.atomic import replacing
+from jslide.io.atomic import claimed, replacing
 from jslide.io.bert_weights import read_weights, write_weights
 from jslide.io.hub import ModelFiles, find_files, import_extra, load_tokenizer
 
@@ -81,7 +82,7 @@ def write_sentence_transformer(folder: str | os.PathLike[str], pretrained: Pretr
     try:
         if target.exists() and (target.is_file() or any(target.iterdir())):
             raise ModelError(f"{folder} exists, and is no empty folder. Remove it, or choose another.")
-        with replacing(target) as partial:
+        with claimed(target, is_folder=False), replacing(target) as partial:
             (partial / "1_Pooling").mkdir(parents=True)
             for name, content in _exported_json(pretrained.config).items():
                 (partial / name).write_text(json.dumps(content, indent=2) + "\n")
@@ -170,7 +171,15 @@ def _prefixes(files: ModelFiles) -> dict[str, str]:
     def first(*names: str) -> str:
         return next(filter(None, map(prompts.get, (*names, given.get("default_prompt_name")))), "")
 
-    return {"query_prefix": first("query"), "label_prefix": first("document", "passage", "corpus")}
+    query, label = first("query"), first("document", "passage", "corpus")
+    if not (query or label) and is_e5(files.model):
+        query, label = "query: ", "passage: "
+    return {"query_prefix": query, "label_prefix": label}
+
+
+def is_e5(name_or_folder: str) -> bool:
+    """That family was trained with prefixes which only its model cards state. Instruct models differ."""
+    return bool(re.search(r"(?i)(?<![a-z0-9])e5[-_](small|base|large)(?![-_]instruct)", name_or_folder))
 
 
 def _pooling(files: ModelFiles, home: str, config: dict[str, Any]) -> str:

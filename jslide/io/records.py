@@ -14,15 +14,17 @@ class Columns(NamedTuple):
     """Names as the file spells them. A format without columns has none."""
 
     text: tuple[str, ...] = ()
-    label: str | tuple[str, ...] | None = None  # several: one 0/1 column a label
+    label: str | tuple[str, ...] | None = None  # several hold labels each, or are 0/1 columns
     id: str | None = None
     fields: tuple[str, ...] = ()  # in the order of `ReadOptions.fields`
     unused: tuple[str, ...] = ()
     delimiter: str | None = None
+    verdict: str | None = None  # says whether an annotator accepted the row's labels
+    decimal: str | None = None  # the mark that its numbers have kept to
 
     @property
     def used(self) -> tuple[str, ...]:
-        return *self.text, *as_names(self.label), *self.fields, *as_names(self.id)
+        return *self.text, *as_names(self.label), *self.fields, *as_names(self.id), *as_names(self.verdict)
 
 
 def as_names(columns: str | tuple[str, ...] | None) -> tuple[str, ...]:

@@ -30,11 +30,11 @@ PIPE_WAIT_SECONDS = 0.02
 
 _START_BYTES = 4 << 20  # that tell a file's encoding and line ends
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-_ARROW_MAGIC = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0|\xff{4}"}
+_MAGIC = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0|\xff{4}", "xlsx": rb"PK\x03\x04(?s:.*?)xl/work"}
 _NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"|".join(_ARROW_MAGIC.values()): "a Parquet or Arrow file. Give it alone, with format=auto",
+    b"|".join(_MAGIC.values()): "a Parquet, Arrow or Excel file. Give it alone, with format=auto",
+    rb"PK\x03\x04": "a zip archive or OpenDocument sheet. Unpack it, or save it as CSV or for Excel",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook that is old or has a password. Save it as plain .xlsx or CSV",
     rb"FEA1\0": "a Feather file of version 1. Save it again as version 2, or as Parquet",
     rb"\x93NUMPY": "a NumPy array. Pass it to SlideClassifier, or save features and labels as two .npz files",
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and name a file inside",
@@ -56,10 +56,17 @@ class Lines(NamedTuple):
     first: int  # the number of its first line, from 1
 
 
+def split_sheet(path: str) -> tuple[str, str | None]:
+    """The file and the sheet, if `path` is such as book.xlsx#Sheet2."""
+    found = None if os.path.exists(path) else re.fullmatch(r"(?is)(.*\.xls[xm])#(.+)", path)
+    return (found[1], found[2]) if found else (path, None)
+
+
 def check_file(path: str) -> None:
     """Refuse a path that cannot be read. A pipe is not opened, since that would disturb its writer."""
     if path == STDIN:
         return
+    path = split_sheet(path)[0]
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -78,15 +85,15 @@ def display_name(path: str) -> str:
 
 def is_regular(path: str) -> bool:
     """Whether `path` can be read twice, and never keeps its reader waiting."""
-    return path != STDIN and os.path.isfile(path)
+    return path != STDIN and os.path.isfile(split_sheet(path)[0])
 
 
 class TextFile:
     """An open file. `head` shows its start without using it up, so a pipe's format can be detected too."""
 
-    def __init__(self, path: str | os.PathLike[str], encoding: str = "utf-8") -> None:
-        self.path = os.fspath(path)
-        self.name = display_name(self.path)
+    def __init__(self, path: str | os.PathLike[str], encoding: str = "utf-8", is_shard: bool = False) -> None:
+        self.path, self.sheet = split_sheet(os.fspath(path))
+        self.name, self.is_shard = display_name(os.fspath(path)), is_shard
         self.encoding = self._codec = encoding
         check_file(self.path)
         self._open = contextlib.ExitStack()
@@ -125,9 +132,11 @@ class TextFile:
             )
             self.stream, self._start = stream, stream.peek()  # the bytes, decompressed
 
-    def arrow_format(self) -> str | None:
-        """Either "parquet" or "arrow" if the file starts as those do. They are read from `stream`."""
-        return next((name for name, magic in _ARROW_MAGIC.items() if re.match(magic, self._start)), None)
+    def binary_format(self) -> str | None:
+        """Such as "parquet", if the file starts as one does. These are read from `stream`."""
+        if self._start.startswith(b"PK") and self.path.lower().endswith((".xlsx", ".xlsm")):
+            return "xlsx"
+        return next((name for name, magic in _MAGIC.items() if re.match(magic, self._start)), None)
 
     def seekable(self) -> Any:
         """`stream`, for a format that is read from its end. A pipe is held in memory."""

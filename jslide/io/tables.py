@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from jslide.errors import DataError, counted
 from jslide.io import streams
 from jslide.io.cells import Cells
-from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, fold
+from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, fold, numbered_repeats
 from jslide.io.headers import (
     DELIMITERS,
     EXCEL_DELIMITER,
@@ -38,9 +38,13 @@ class TableReader:
         self._places = {name: self._header.names.index(name) for name in self._header.columns.used}
         # A cheap first test for a header that is repeated, perhaps in another order: how it may end.
         names = self._header.names if self._header.line and len(self._header.names) > 1 else []
+        names = [*names, *(name.rpartition(".")[0] for name in names if "." in name)]
         self._last_names = {case(name) for name in names for case in (str, str.lower, str.upper, str.title)}
         self._warned_of_quote = self._warned_of_overflow = False
         self._empty_rows = 0
+        # In a vocabulary such as Annif's, only some labels have a third cell.
+        is_vocabulary = getattr(options, "describes_labels", False) and not options.header
+        self._may_run_on = is_vocabulary and self._header.delimiter == "\t"
         if not options.header:
             self._warn_if_header(file.head())
 
@@ -110,7 +114,9 @@ class TableReader:
     def _cells(self, by_column: dict[str, list[str]], lines: Sequence[int]) -> Cells:
         columns = self._header.columns
         ids = {} if columns.id is None else {columns.id: list(map(str.strip, by_column[columns.id]))}
-        return Cells(columns, {**by_column, **ids}, len(lines), lines)
+        return Cells(
+            columns, {**by_column, **ids}, len(lines), self._file.name, lines, self._header.delimiter
+        )
 
     def _fitted(self, line: int, row: list[str]) -> list[str]:
         """A blank row, or one of another width, with the header's. Empty if it is to be skipped."""
@@ -122,13 +128,16 @@ class TableReader:
             self._empty_rows += 1
         elif width == 1:
             return [" ".join(row)]  # a lone column needs no quotes around its commas
-        elif len(row) <= max(self._places.values()) or "".join(row[width:]).strip():
+        elif len(row) <= max(self._places.values()) or (
+            "".join(row[width:]).strip() and not self._may_run_on
+        ):
             raise self._ragged(line, row)
         return (row + [""] * width)[:width]
 
     def _is_header(self, line: int, row: list[str]) -> bool:
         """Files that are joined end to end repeat their header, each with any byte-order mark."""
-        found, names = [fold(cell.replace('"', "")) for cell in row], list(map(fold, self._header.names))
+        found = numbered_repeats([fold(cell.replace('"', "")) for cell in row], self._options)
+        names = list(map(fold, self._header.names))
         if found != names and sorted(found) == sorted(names):
             cause = (
                 "the header is repeated with its columns in another order. Give the joined files one order."

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TextIO
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -49,7 +49,7 @@ _ESCAPES: dict[str, Callable[[str], str]] = {
 
 
 class PredictionWriter:
-    """Writes blocks of predictions to `stream`, flushing each so that a waiting reader gets it.
+    """Turns blocks of predictions into text.
 
     pairs: `label:score label:score`, after `id<tab>` if there are ids. Blanks, control characters and "%" in
         names and ids are percent-encoded, so `urllib.parse.unquote` restores them.
@@ -58,25 +58,23 @@ class PredictionWriter:
     jsonl: `{"id": ..., "labels": [...], "scores": [...]}`, and any "explanations".
     """
 
-    def __init__(
-        self, stream: TextIO, format: str, names: Sequence[str] | None, is_open_ended: bool = False
-    ) -> None:
+    def __init__(self, format: str, names: Sequence[str] | None, is_open_ended: bool = False) -> None:
         if format not in FORMATS:
             raise ConfigError(f"the output format must be one of {', '.join(FORMATS)}; got {format!r}.")
-        self._stream, self._format, self._escape = stream, format, _ESCAPES[format]
+        self._format, self._escape = format, _ESCAPES[format]
         self._has_lists = is_open_ended and format == "csv"
         escape = _json_string if self._has_lists else self._escape
         self._name = None if names is None else functools.cache(lambda i: escape(str(names[i])))
         self._needs_header = format == "csv"
 
-    def write(
+    def text(
         self,
         ids: np.ndarray,
         scores: np.ndarray,
         record_ids: Sequence[str] | None = None,
         k: int | None = None,
         explanations: Sequence[Any] | None = None,
-    ) -> None:
+    ) -> str:
         """`ids` and `scores` are [rows, n], best first. -1 is no label. CSV has room for `k`, or n."""
         ids, scores = np.asarray(ids), np.asarray(scores, np.float32)
         present = ids >= 0
@@ -117,8 +115,7 @@ class PredictionWriter:
             if self._needs_header:
                 lines.insert(0, ",".join(columns if keys is None else ["id", *columns]))
                 self._needs_header = False
-        self._stream.write("\n".join([*lines, ""]))
-        self._stream.flush()
+        return "\n".join([*lines, ""])
 
     def _labels(self, ids: np.ndarray) -> pa.Array:
         if self._name is None:

@@ -125,10 +125,17 @@ class Transformer(nnx.Module):
     def _embed(self, packing: Packing) -> jax.Array:
         weights, (rows, length) = _values(self.embeddings), packing.places.shape
         added = weights["positions"][self.position_offset :][:length]
-        if "token_types" in weights:
-            added += weights["token_types"][:1]
         # By way of the rows, the positions' gradient is a plain sum, not a scatter-add into a few hot rows.
-        x = self.table(packing.ids) + packing.to_stream(jnp.broadcast_to(added, (rows, *added.shape)))
+        added = jnp.broadcast_to(added, (rows, *added.shape))
+        if self.position_offset:  # RoBERTa's padding token has a position of its own, and does not count
+            padding = self.position_offset - 1
+            counts = packing.to_rows((packing.ids != padding).astype(jnp.float32)[:, None]) > 0
+            positions = jnp.maximum(jnp.cumsum(counts.astype(jnp.int32), axis=1) - 1, 0)
+            added = jnp.take_along_axis(added, positions, axis=1)
+            added = jnp.where(counts, added, weights["positions"][None, None, padding])
+        if "token_types" in weights:
+            added += weights["token_types"][None, :1]
+        x = self.table(packing.ids) + packing.to_stream(added)
         return self._norm(constrain(x, packing.shards, split=True), weights, "input_norm")
 
     def _layer(self, x: jax.Array, packing: Packing, weights: Weights) -> jax.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import logging
 import os
 from contextlib import AbstractContextManager
@@ -44,20 +45,24 @@ def current_backend() -> str:
     return _default_backend() if _override.value == "auto" else _override.value
 
 
-def supports_pallas() -> bool:
+def _is_recent_gpu() -> bool:
     device = jax.local_devices()[0]
-    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
-        return False
-    return float(device.compute_capability) >= _LEAST_CAPABILITY and _is_known(device.device_kind)
+    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return is_nvidia and float(device.compute_capability) >= _LEAST_CAPABILITY
+
+
+def supports_pallas() -> bool:
+    return _is_recent_gpu() and _has_kernels(jax.local_devices()[0].device_kind)
 
 
 @functools.cache
-def _is_known(card: str) -> bool:
+def _has_kernels(card: str) -> bool:
     """From JAX 0.11, Pallas looks a card up by its name, and refuses such as "GRID A100D-40C"."""
-    from jax.experimental.pallas import triton
-
     try:
-        getattr(triton, "get_gpu_info", lambda: None)()
+        getattr(importlib.import_module("jax.experimental.pallas.triton"), "get_gpu_info", lambda: None)()
+    except ImportError:
+        logger.info(f"JAX {jax.__version__} has no Triton back end, so the kernels cannot run.")
+        return False
     except ValueError:
         logger.info(f"Pallas does not know the card {card!r}, so its kernels cannot run.")
         return False
@@ -69,7 +74,7 @@ def runnable(name: str) -> str:
     if name == "pallas" and not supports_pallas():
         raise ConfigError(
             f"the pallas back end needs an NVIDIA card of compute capability {_LEAST_CAPABILITY} or more "
-            "that Pallas knows by name, "
+            "that Pallas knows by name, and a JAX that has Triton, "
             f"but JAX is running on {jax.local_devices()[0].device_kind}. Leave the back end on auto."
         )
     return name
@@ -77,7 +82,7 @@ def runnable(name: str) -> str:
 
 def matmul_dtype() -> jnp.dtype:
     """What the operands of the large matrix products are rounded to. They always add up in float32."""
-    return jnp.dtype(jnp.bfloat16 if supports_pallas() or jax.default_backend() == "tpu" else jnp.float32)
+    return jnp.dtype(jnp.bfloat16 if _is_recent_gpu() or jax.default_backend() == "tpu" else jnp.float32)
 
 
 @functools.cache

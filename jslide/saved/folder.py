@@ -32,8 +32,8 @@ from typing import Any
 import numpy as np
 
 from jslide.data.schema import Schema
-from jslide.errors import ModelError
-from jslide.io.atomic import locked, replacing, sync_to_disk
+from jslide.errors import InputError, ModelError
+from jslide.io.atomic import claimed, locked, replacing, sync_to_disk
 from jslide.io.parallel import ordered_map, thread_count
 from jslide.saved import format_1
 from jslide.saved.array_files import Piece, header, is_intact, map_array, write_jobs
@@ -64,6 +64,15 @@ def has_model(folder: str | os.PathLike[str]) -> bool:
     return os.path.lexists(Path(folder, MANIFEST))
 
 
+def check_manifest(folder: Path) -> None:
+    """Refuses a folder whose model.json is another program's. A damaged one still has its weights by it."""
+    if has_model(folder) and not any(_SUBFOLDER.fullmatch(path.name) for path in folder.iterdir()):
+        with contextlib.suppress(ModelError):
+            _read_manifest(folder)
+            return
+        raise ModelError(f"{folder / MANIFEST} is not from jslide. Move it, or choose another folder.")
+
+
 def write_model(
     folder: str | os.PathLike[str], model: Saved, overwrite: bool = False, group: ProcessGroup | None = None
 ) -> None:
@@ -80,9 +89,9 @@ def write_model(
 
     def begin() -> str:
         folder.mkdir(parents=True, exist_ok=True)
-        cleanup.enter_context(
-            locked(folder / ".save.lock")
-        )  # or each save would clear away the other's files
+        cleanup.enter_context(locked(folder / ".save.lock"))  # saves take turns
+        cleanup.enter_context(claimed(folder, may_hold=True))  # but none waits for another process's run
+        check_manifest(folder)
         if has_model(folder) and not overwrite:
             raise ModelError(f"{folder} has a model already. Choose another folder, or pass overwrite=True.")
         _remove_unused(folder)  # what a killed save left may be what fills the disk
@@ -152,10 +161,13 @@ def read_model(folder: str | os.PathLike[str]) -> Saved:
                 raise
 
 
+def model_files(folder: str | os.PathLike[str]) -> list[Path]:
+    manifest = _read_manifest(Path(folder))
+    return [Path(folder, MANIFEST), *(Path(folder, manifest["weights"], name) for name in manifest["files"])]
+
+
 def model_bytes(folder: str | os.PathLike[str]) -> int:
-    """Of the model's own files."""
-    pieces = itertools.chain.from_iterable(_read_manifest(Path(folder))["files"].values())
-    return Path(folder, MANIFEST).stat().st_size + sum(Piece(*piece).size for piece in pieces)
+    return sum(path.stat().st_size for path in model_files(folder))
 
 
 def _together(group: ProcessGroup, stage: Callable[[], Any], folder: Path) -> list[Any]:
@@ -167,7 +179,7 @@ def _together(group: ProcessGroup, stage: Callable[[], Any], folder: Path) -> li
         kept = " The model that was there is unchanged." if has_model(folder) else ""
         cause = error.strerror or error
         fault = f"cannot save the model in {folder} ({cause}). Make room, or choose another folder.{kept}"
-    except ModelError as error:
+    except InputError as error:
         fault = str(error)
     outcomes = group.exchange([result, fault])
     if faults := [fault for _, fault in outcomes if fault]:
@@ -206,7 +218,7 @@ def _damaged(path: Path, error: Exception) -> ModelError:
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not has_model(folder):
-        if any(path.name.isdecimal() for path in folder.glob("checkpoints/*")):
+        if any(folder.glob("checkpoints/[0-9]*/facts.json")):
             raise ModelError(
                 f"{folder} has an unfinished run, and no model yet. If it has stopped, finish it with "
                 f"python -m jslide.train --resume --out {shlex.quote(str(folder))}"

@@ -20,7 +20,6 @@ import io
 import logging
 import math
 import os
-import shutil
 import sys
 import zipfile
 import zlib
@@ -37,14 +36,21 @@ from jslide.io.parallel import ordered_map
 from jslide.ops import processes
 from jslide.saved import format_1
 from jslide.saved.manifest import write_manifest
+from jslide.saved.run_folder import (
+    ARRAYS,
+    FACTS,
+    PARTIAL,
+    checkpoint_folder,
+    checkpoint_numbers,
+    remove_checkpoints,
+)
 from jslide.training import resuming
 from jslide.training.engine import Engine
-from jslide.training.folder import checkpoint_folder, checkpoint_numbers
 from jslide.training.progress import Progress
 from jslide.training.ranker import Study
 from jslide.training.validation import Weights, copy_to_host, weights_of
 
-_PARTIAL, _ARRAYS, _CARRIED = "partial", "arrays", "encoder.npz"
+_CARRIED = "encoder.npz"
 _UNREADABLE = -1
 
 
@@ -65,7 +71,7 @@ class Checkpoints:
         """The earlier checkpoint is removed only once this one is whole."""
         state, totals, sampler = self._engine.get()
         arrays = _flat({"state": state, "totals": totals, "sampler": sampler, "best": best})
-        partial = self._folder / _PARTIAL
+        partial = self._folder / PARTIAL
         facts = facts | {
             "studies": len(studies),
             "devices": self._engine.shards.count,
@@ -74,7 +80,9 @@ class Checkpoints:
         }
 
         def begin() -> None:
-            self._keep_only_latest()  # what a killed save left may be what fills the disk
+            remove_checkpoints(
+                self._out, keep_latest=True
+            )  # what a killed save left may be what fills the disk
             partial.mkdir(parents=True)
             study: Any  # or mypy takes its arrays for savez's own keywords
             for number, study in enumerate(studies):
@@ -85,12 +93,12 @@ class Checkpoints:
         def finish() -> None:
             number = max(checkpoint_numbers(self._out), default=0) + 1
             with replacing(self._folder / str(number), partial=partial, durable=True):
-                write_manifest(partial / resuming.FACTS, {"format": resuming.FORMAT, **facts})
-                sync_to_disk(partial / resuming.FACTS)
+                write_manifest(partial / FACTS, {"format": resuming.FORMAT, **facts})
+                sync_to_disk(partial / FACTS)
 
         try:
             _by_first_process(begin)
-            _write(partial / _ARRAYS, arrays)
+            _write(partial / ARRAYS, arrays)
             files = (path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
             facts["files"] = _checksums(partial, sorted(files))
             if _UNREADABLE in facts["files"].values():
@@ -100,7 +108,7 @@ class Checkpoints:
             raise OSError(f"cannot write a checkpoint in {self._folder} ({_cause(error)})") from error
         finally:
             if jax.process_index() == 0:
-                self._keep_only_latest()
+                remove_checkpoints(self._out, keep_latest=True)
 
     def restore(self) -> tuple[Progress, Weights | None, list[Study]]:
         """Replaces the state of an engine that has started. Also gives the rest of what was saved."""
@@ -143,18 +151,13 @@ class Checkpoints:
                 request = ocp.args.PyTreeRestore(
                     dict.fromkeys(how, 0), restore_args=how, partial_restore=True
                 )
-                arrays = checkpointer.restore(resuming.latest(self._out) / _ARRAYS, request)
+                arrays = checkpointer.restore(resuming.latest(self._out) / ARRAYS, request)
         except Exception as error:  # Orbax and TensorStore raise many kinds, down to a bare Exception
             if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
                 raise
             raise resuming.damaged(self._out, error) from None
         own |= {name: _shaped(arrays[source], own[name].shape) for name, source in sources.items()}
         return jax.tree.unflatten(jax.tree.structure(trees), list(own.values()))
-
-    def _keep_only_latest(self) -> None:
-        for number in sorted(checkpoint_numbers(self._out))[:-1]:
-            shutil.rmtree(self._folder / str(number), ignore_errors=True)
-        shutil.rmtree(self._folder / _PARTIAL, ignore_errors=True)
 
 
 def read_carried(out: Path) -> dict[str, np.ndarray]:

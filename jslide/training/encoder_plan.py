@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.config import Config
+from jslide.config.keys import PREFIX_KEYS, Config
 from jslide.data.batches import batch_capacity
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, counted
@@ -51,7 +51,13 @@ class EncoderPlan:
         pretrained, tunes = read_pretrained(config.encoder), config.finetune and len(rows) > 0
         own = pretrained.config["max_tokens"]
         most = config.max_tokens or (min(own, _TUNED_TOKENS) if tunes else own)
-        pretrained = with_cut_off(pretrained, most)
+        prefixes = {key: text for key in PREFIX_KEYS if (text := getattr(config, key)) is not None}
+        pretrained = with_cut_off(pretrained._replace(config=pretrained.config | prefixes), most)
+        prefixes = {key: pretrained.config[key] for key in PREFIX_KEYS}
+        if any(prefixes.values()):
+            logger.info(
+                "The encoder's query_prefix is {!r}, and its label_prefix {!r}.".format(*prefixes.values())
+            )
         tokens, cut = tokenizer_of(pretrained).encode(data.texts)
         label_texts = data.label_texts or [""] * data.labels.shape[1]
         label_tokens, labels_cut = tokenizer_of(pretrained, "label").encode(label_texts)
@@ -60,7 +66,7 @@ class EncoderPlan:
             f"The encoder reads {counted(most, 'token')} of a text (max_tokens), which cuts {share:.1f}% of "
             f"the rows and {labels_cut / len(label_texts):.1%} of the labels."
         )
-        config = dataclasses.replace(config, max_tokens=most, finetune=tunes)
+        config = dataclasses.replace(config, max_tokens=most, finetune=tunes, **prefixes)
         plan = cls(config, pretrained, tokens, label_tokens, data.labels, rows)
         return plan._with_schedule() if tunes else plan
 
@@ -163,7 +169,7 @@ class EncoderPlan:
         )
 
     def _with(self, **settings: float) -> EncoderPlan:
-        return dataclasses.replace(self, config=Config.from_settings(self.config.settings() | settings))
+        return dataclasses.replace(self, config=Config.from_stored(self.config.settings() | settings))
 
     def _needed_bytes(self) -> int:
         """On one device."""

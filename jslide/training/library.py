@@ -18,10 +18,12 @@ from scipy.sparse import issparse
 from jslide.config import Config
 from jslide.errors import ConfigError, DataError
 from jslide.io.arrays import as_features, as_label_matrix
+from jslide.io.atomic import claimed
 from jslide.nn.head import SampledHead
 from jslide.nn.network import Network
 from jslide.ops.shards import make_mesh
-from jslide.training import folder, memory, resuming
+from jslide.saved import run_folder
+from jslide.training import memory, resuming
 from jslide.training.engine import Engine
 from jslide.training.feed import Examples
 from jslide.training.loop import Loop, Task
@@ -95,13 +97,13 @@ def train_model(
     }
     if resume and not out:
         raise ConfigError("resume needs out, the folder of the run.")
-    if out and (has_checkpoint := bool(folder.checkpoint_numbers(out))) and not resume:
+    if out and (has_checkpoint := bool(run_folder.checkpoint_numbers(out))) and not resume:
         raise ConfigError(f"{out} has an unfinished run. Pass resume=True, or choose another out.")
     if out and (resume := has_checkpoint):
         resuming.resumed_config(config, out)
         resuming.check_sources(out, facts["sources"])
     elif out:
-        folder.check_folder(out, overwrite=False, resume=False)
+        run_folder.check_folder(out, overwrite=False, resume=False)
 
     if devices:
         network.shard(make_mesh(devices))
@@ -111,7 +113,7 @@ def train_model(
         with contextlib.ExitStack() as stack:
             should_stop = stack.enter_context(stop_requests()) if out else lambda: False
             if out and jax.process_index() == 0:
-                stack.enter_context(folder.claimed(out))
+                stack.enter_context(claimed(out))
             task = Task(
                 config, lambda _: network, examples, facts.copy, held, None, None, out, resume, should_stop
             )
@@ -121,7 +123,7 @@ def train_model(
         if engine.leaves:  # it was stopped, and the steps have taken the modules' own arrays
             nnx.update(network, nnx.state(engine.network))
     if out and jax.process_index() == 0:
-        folder.remove_checkpoints(out)
+        run_folder.remove_checkpoints(out)
     return loop.progress.history
 
 

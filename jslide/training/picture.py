@@ -9,22 +9,22 @@ import json
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 _PARTS = {"train": "training rows", "valid": "validation", "test": "test"}
 
 
-def draw(history: Sequence[Mapping[str, Any]], curve: Any, path: Path) -> None:
-    """`curve` is the model's `precision_curve`."""
+def draw(history: Sequence[Mapping[str, Any]], curve: Any) -> bytes:
+    """A PNG file. `curve` is the model's `precision_curve`."""
     given = json.dumps([history, curve and [array.tolist() for array in curve]])
-    command = [sys.executable, "-P", __file__, str(path)]
-    done = subprocess.run(command, input=given, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-P", __file__], input=given.encode(), capture_output=True)
     if done.returncode:
-        raise OSError(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise OSError(last_line or f"status {done.returncode}")
+    return done.stdout
 
 
-def _plot(history: Sequence[Mapping[str, Any]], curve: Any, path: str) -> None:
+def _plot(history: Sequence[Mapping[str, Any]], curve: Any) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 6.8 if curve else 3.4), layout="constrained")
@@ -44,7 +44,7 @@ def _plot(history: Sequence[Mapping[str, Any]], curve: Any, path: str) -> None:
         axes.legend()
     if curve:
         _plot_curve(*others, curve=curve)  # type: ignore[misc]
-    figure.savefig(path, dpi=100)
+    figure.savefig(sys.stdout.buffer, format="png", dpi=100)
 
 
 def _plot_curve(left: Any, right: Any, curve: Any) -> None:
@@ -65,4 +65,4 @@ def _plot_curve(left: Any, right: Any, curve: Any) -> None:
 
 
 if __name__ == "__main__":
-    _plot(*json.load(sys.stdin), path=sys.argv[1])  # type: ignore[misc]
+    _plot(*json.load(sys.stdin))

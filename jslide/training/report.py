@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import errno
 import json
 import logging
 import math
@@ -18,7 +19,8 @@ import jax
 from jslide.config.files import RUN_MARK, as_toml
 from jslide.config.keys import Config
 from jslide.errors import counted
-from jslide.training.folder import CONFIG, METRICS
+from jslide.io.atomic import write_file
+from jslide.saved.run_folder import CONFIG, METRICS, records_folder
 from jslide.training.progress import Progress
 
 logger = logging.getLogger("jslide")
@@ -33,7 +35,7 @@ class Report:
     """Logs to the "jslide" logger. With a folder, it also shows progress and keeps records there."""
 
     def __init__(self, out: Path | None = None, how_to_resume: str = "") -> None:
-        self._out = out if jax.process_index() == 0 else None
+        self._out = records_folder(out) if out and jax.process_index() == 0 else None
         self.how_to_resume = how_to_resume or f"run the same command with --resume --out {out}"
         self.earlier: list[dict[str, Any]] = []  # the lines of the stage before
         self._recorded: Config | None = None  # in place of the loop's own
@@ -57,11 +59,10 @@ class Report:
         self._rows, self._last_rows = 0, progress.rows
         with contextlib.ExitStack() as stack:
             if self._out:
-                self._out.mkdir(parents=True, exist_ok=True)
-                (self._out / CONFIG).write_text(
-                    RUN_MARK + as_toml(config.settings()), "utf-8", "backslashreplace"
-                )
-                self._write([*self.earlier, *progress.history], "w")
+                text = RUN_MARK + as_toml(config.settings())
+                write_file(self._out / CONFIG, [text.encode(errors="backslashreplace")])
+                self._unwritten = b""
+                write_file(self._out / METRICS, map(self._encoded, [*self.earlier, *progress.history]))
                 if config.tensorboard:
                     from tensorboardX import SummaryWriter
 
@@ -118,18 +119,26 @@ class Report:
             logger.info(f"Epoch {progress.epoch}/{progress.last_epoch}: {', '.join(figures)}")
             self._epoch_logged_at = now
         if self._out:
-            self._write([line], "a")
+            self._append(self._out / METRICS, line)
         if self._board:
             for key, value in line.items():
                 self._board.add_scalar(key.replace("@", "_at_"), float(value), len(progress.history))
 
-    def _write(self, lines: list[dict[str, Any]], mode: str) -> None:
-        assert self._out
+    def _encoded(self, line: dict[str, Any]) -> bytes:
+        return (json.dumps(self._mark | line) + "\n").encode()
+
+    def _append(self, path: Path, line: dict[str, Any]) -> None:
+        """A line that finds the disk full waits for the next, since there may be room again by then."""
+        self._unwritten += self._encoded(line)
         try:
-            with open(self._out / METRICS, mode, encoding="utf-8") as file:
-                file.writelines(json.dumps(self._mark | line) + "\n" for line in lines)
-        except OSError as error:  # the disk may have room again by the time the model is saved
-            logger.warning(f"Cannot write {self._out / METRICS}: {error.strerror}.")
+            with open(path, "ab", buffering=0) as file:
+                size = file.tell()
+                if file.write(self._unwritten) < len(self._unwritten):
+                    file.truncate(size)
+                    raise OSError(errno.ENOSPC, "there is no room")
+            self._unwritten = b""
+        except OSError as error:
+            logger.warning(f"Cannot write {path}: {error.strerror}.")
 
 
 def _progress_bar() -> Any:

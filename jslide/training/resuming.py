@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.config.keys import BEFORE_KEY_EXISTED, KEYS, Config
+from jslide.config.keys import BEFORE_KEY_EXISTED, KEYS, PREFIX_KEYS, Config
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, ModelError
+from jslide.io.options import STORED_ONLY
+from jslide.io.pretrained import is_e5
 from jslide.saved.manifest import read_manifest
-from jslide.training.folder import checkpoint_folder, checkpoint_numbers
+from jslide.saved.run_folder import FACTS, checkpoint_folder, checkpoint_numbers
 
 FORMAT = 2
-FACTS = "facts.json"
 _REMEDY = "Resume it as it was started, or start again with --overwrite."
 
 # These may change on resuming: they are about the machine or the report, or are checked through the data.
@@ -47,9 +48,11 @@ def inherit_settings(
 ) -> tuple[Config, list[str]]:
     """`config` under an earlier run's `settings`, and its conflicts with them. `unset` were defaults then."""
     now, unset_now = config.settings(), unset_keys(config)
-    then = {k: v for k, v in {**BEFORE_KEY_EXISTED, **settings}.items() if k in now and k not in FREE_KEYS}
+    before = BEFORE_KEY_EXISTED | dict.fromkeys(PREFIX_KEYS * is_e5(settings.get("encoder") or ""), "")
+    then = {k: v for k, v in {**before, **settings}.items() if k in now and k not in FREE_KEYS}
     # A key at its default may have been asked for, so it gives way only to what was a default as well.
     gives_way = {key for key in unset_now if now[key] is None or key in unset or key not in settings}
+    gives_way.update(STORED_ONLY)
     if config.label_text_file and then["label_text"] not in (
         "auto",
         "none",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,16 @@ from scipy.sparse import csr_matrix
 from jslide.config.keys import KEYS
 from jslide.data.dataset import take_rows
 from jslide.data.schema import Schema
-from jslide.errors import ConfigError
+from jslide.errors import ConfigError, InputError
 from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, from_saved
 from jslide.inference.neighbours import kept_rows
+from jslide.io.atomic import write_file
 from jslide.io.matrices import column_counts
+from jslide.saved import run_folder
+from jslide.saved.folder import has_model
 from jslide.saved.parts import Saved
-from jslide.training import folder, picture
+from jslide.training import picture
 from jslide.training.job import Job
 from jslide.training.pauses import stop_requests
 from jslide.training.progress import Progress
@@ -42,16 +45,16 @@ def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
         model, progress = train(dataclasses.replace(job, should_stop=should_stop), Report(job.out))
         began = time.perf_counter()
         with ThreadPoolExecutor(2) as pool:
-            saving = pool.submit(model.save, job.out, overwrite=True)
+            saving = pool.submit(_save, model, job.out)
             if jax.process_index() == 0 and progress.history:
-                pool.submit(_draw, progress, model, job.out / folder.PICTURE)
+                pool.submit(_draw, progress, model, job.out / run_folder.PICTURE, saving)
             if jax.process_count() > 1:  # every process must start its programs in the same order
                 saving.result()
             result = _score(model, job, exclude, progress)
             scored = time.perf_counter()
             saving.result()
     if jax.process_index() == 0:
-        folder.remove_checkpoints(job.out)
+        run_folder.remove_checkpoints(job.out)
     logger.info(f"Saved the model in {job.out}.")
     last = progress.history[-1] if progress.history else {"epoch": 0}
     if "trimmed_negatives" in last:
@@ -112,8 +115,17 @@ def _score(model: Model, job: Job, exclude: csr_matrix | None, progress: Progres
     return {**evaluate(model, take_rows(job.data, rows)), "scored": "training rows"}
 
 
-def _draw(progress: Progress, model: Model, path: Path) -> None:
+def _save(model: Model, out: Path) -> None:
+    replaces = has_model(out)
+    model.save(out, overwrite=True)
+    if replaces and jax.process_index() == 0:
+        run_folder.replace_records(out)
+
+
+def _draw(progress: Progress, model: Model, path: Path, saving: Future[None]) -> None:
     try:
-        picture.draw(progress.history, model.precision_curve, path)
-    except OSError as error:  # never worth a finished run
+        png = picture.draw(progress.history, model.precision_curve)
+        if not saving.exception():
+            write_file(path, [png])
+    except (OSError, InputError) as error:  # never worth a finished run
         logger.warning(f"Cannot draw {path}: {error}")

@@ -138,9 +138,14 @@ def test_common_slips_get_their_remedy(capsys):
     with pytest.raises(ConfigError, match=r"order is MODEL_DIR FILE, so put model before test\.txt"):
         evaluate.main(["test.txt", "model"])
     Path("stopped/checkpoints/3").mkdir(parents=True)
+    Path("stopped/checkpoints/3/facts.json").touch()
     with pytest.raises(InputError, match="--resume --out stopped"):
         predict.main(["stopped", "test.txt"])
-    for flags, remedy in [("--out f", "> f"), ("--id-column=sku", "--set id_column=sku"), ("--zz", "--zz")]:
+    for flags, remedy in [
+        ("-o f", "--output f"),
+        ("--id-column=sku", "--set id_column=sku"),
+        ("--zz", "--zz"),
+    ]:
         with pytest.raises(SystemExit):
             predict.main(["model", "test.txt", *flags.split()])
         assert capsys.readouterr().err.endswith(f"{remedy}\n")

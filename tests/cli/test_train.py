@@ -18,6 +18,7 @@ from jslide.cli import model_options as model_command
 from jslide.config.files import read_settings_file
 from jslide.data.synthetic import make_synthetic, write_xmc
 from jslide.errors import ConfigError, DataError, InputError
+from tests import stored
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--set hidden=16 epochs=12 batch_size=8 learning_rate=0.02 dropout=0"
@@ -42,7 +43,7 @@ def drawn(monkeypatch):
     from jslide.training import picture
 
     draw = picture.draw
-    monkeypatch.setattr(picture, "draw", lambda *_: None)
+    monkeypatch.setattr(picture, "draw", lambda *_: b"")
     return lambda: monkeypatch.setattr(picture, "draw", draw)
 
 
@@ -119,7 +120,7 @@ def test_with_no_test_file_the_result_names_what_it_scored(more, scored, call):
     result = call(f"--train rows.txt {SMALL} {more}")
     assert scored in result["scored"]
     assert {"p@1", "p@3", "p@5"} <= result.keys()
-    assert load(result["out"]).architecture.labels == 12
+    assert stored.architecture_of(load(result["out"])).labels == 12
 
 
 def test_narrower_and_wider_files_work(call, caplog):
@@ -200,7 +201,10 @@ def test_a_gslide_config_runs_unchanged(call, caplog, little_padding):
     trimmed = [line["trimmed_negatives"] for line in lines]
     assert 0 < trimmed[0] < trimmed[-1] == result["trimmed_negatives"]
     assert len(re.findall(r"test P@1 [\d.]+, [\d,]+ negatives trimmed", caplog.text)) == 15
-    assert (model.architecture.hidden, model.architecture.activation) == ((48, 32), "relu")
+    assert (stored.architecture_of(model).hidden, stored.architecture_of(model).activation) == (
+        (48, 32),
+        "relu",
+    )
 
 
 @pytest.mark.parametrize(
@@ -227,7 +231,7 @@ REFUSED = {
     "--train rows.txt --out rows.txt/model": "cannot write in rows.txt/model",
     "--train rows.txt --out broken": "cannot write in broken",
     "--train rows.txt --out mine --overwrite": "config.toml is not from a jslide run",
-    "--train rows.txt --out theirs --overwrite": "checkpoints is not from a jslide run",
+    "--train rows.txt --out theirs --overwrite": "checkpoints/100 is not from a jslide run",
     "--train rows.txt --set epoch=3": "nearest valid one is 'epochs'",
     "--train rows.txt --set hidden=0": "hidden must be",
     "--train rows.txt --set labels=13": "13 labels, but rows.txt has 12",
@@ -338,7 +342,7 @@ def test_retraining_inherits_reading_options_unless_they_are_given(call):
 
 
 def test_a_second_run_with_the_same_out_is_refused(call):
-    from jslide.training.folder import claimed
+    from jslide.io.atomic import claimed
 
     with claimed(Path("a")), pytest.raises(ConfigError, match="another run is still running in a"):
         call(f"--train rows.txt --out a --overwrite {SMALL}")

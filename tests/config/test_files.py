@@ -112,11 +112,9 @@ def test_written_settings_read_back(name, tmp_path):
     assert Config.from_settings(read_settings_file(path)) == config
 
 
-@pytest.mark.parametrize(
-    ("text", "rule"),
-    [(RUN_MARK + "epochs = 3", 1), ("epochs = 3", 2), (RUN_MARK + as_toml(Config().settings()), 2)],
-)
-def test_a_run_s_config_from_release_0_1_repeats_that_run(text, rule, tmp_path):
-    (path := tmp_path / "config.toml").write_text(text)
-    config = Config.from_settings(read_settings_file(path))
-    assert (config.word_rule, config.multi_hot) == (rule, False if rule == 1 else None)
+def test_word_rule_is_no_key_but_a_stored_config_that_has_it_is_read(tmp_path):
+    (path := tmp_path / "config.toml").write_text(RUN_MARK + "epochs = 3\nword_rule = 2")
+    assert read_settings_file(path) == {"epochs": 3}
+    path.write_text("word_rule = 2")
+    with pytest.raises(ConfigError, match="unknown config key"):
+        read_settings_file(path)

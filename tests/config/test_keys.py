@@ -51,7 +51,7 @@ def test_values_become_plain_python():
     values = config.hidden, config.epochs, config.batch_size, config.dropout, config.normalize
     assert repr(values) == "((8, 4), 3, 1000, 0.0, False)"
     assert Config(hidden=8).hidden == (8,)
-    assert Config.from_settings(config.settings()) == config
+    assert Config.from_stored(config.settings()) == config
 
 
 @pytest.mark.parametrize("settings", [{"sampler": "per_row", "tables": 0}, {"overlapping_digits": True}])
@@ -64,7 +64,7 @@ def test_the_docs_list_every_key_with_its_default_and_choices():
     page = (ROOT / "docs" / "commands.md").read_text("utf-8").partition("## Config keys")[2]
     rows = {row[1]: row for row in re.finditer(r"(?m)^\| `(\w+)` \| (.*?) \| (.*) \|$", page)}
     assert sorted(rows) == sorted(KEYS)
-    for field in dataclasses.fields(Config):
+    for field in (field for field in dataclasses.fields(Config) if field.name in KEYS):
         _, default, meaning = rows[field.name].groups()
         if isinstance(field.default, bool | str):
             assert default == f"`{str(field.default).lower()}`", field.name

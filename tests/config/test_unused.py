@@ -12,7 +12,6 @@ from jslide.config.unused import unused_keys
     [
         ("ngrams=2 header=false encoding=cp1252", False, "header ngrams"),
         ("ngrams=2 header=false", True, ""),
-        ("label_column=[a,b] label_separator=|", True, "label_separator"),
         ("sampler=full active_labels=64 hash=wta", True, "active_labels hash"),
         ("threshold=2 bin_size=4", True, "bin_size threshold"),
         ("threshold=2 bin_size=4 sampler=per_row hash=wta", True, ""),

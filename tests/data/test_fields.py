@@ -112,7 +112,7 @@ def test_growth_keeps_every_id_knot_and_scale():
 @pytest.mark.parametrize(
     ("cell", "key", "cause"),
     [
-        ("1,500", "numeric_columns", "'1,500' is not a number"),
+        ("1,500", "numeric_columns", "'1,500' could have decimals or thousands"),
         ("[1, 2]", "vector_columns", r"shape \[2\], where \[1\]"),
         ("[x]", "vector_columns", "'x' is not a number"),
         (str(np.zeros(2000)), "vector_columns", "cut short"),

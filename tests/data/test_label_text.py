@@ -22,7 +22,7 @@ def read(tmp_path):
         if content is None:
             return with_meanings(data, schema, name)
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return with_meanings(data, schema, read_meanings(str(tmp_path / name), schema, config))
+        return with_meanings(data, schema, read_meanings(str(tmp_path / name), config.encoding))
 
     return read
 
@@ -102,14 +102,14 @@ def test_names_are_their_own_text_only_if_most_share_a_word_with_the_rows(read):
 def test_numbered_rows_take_a_matrix(tmp_path):
     data = Dataset(sparse.eye(2, 3, format="csr", dtype="f"), sparse.eye(2, format="csr", dtype="f"))
     sparse.save_npz(path := tmp_path / "z.npz", sparse.eye(3, 4, format="csr"))
-    data, schema = with_meanings(data, Schema(3, 2), read_meanings(str(path), Schema(3, 2), Config()))
+    data, schema = with_meanings(data, Schema(3, 2), read_meanings(str(path), "utf-8"))
     assert (schema.features, schema.labels, data.labels.shape) == (4, 3, (2, 3))
     np.testing.assert_array_equal(data.label_features.toarray(), np.eye(3, 4))
     with pytest.raises(DataError, match="2 rows, but there are 3 labels"):
         with_meanings(data, schema, data.label_features[:2])
     (path := tmp_path / "z.txt").write_text("green tea\n")
     with pytest.raises(DataError, match="need a matrix of the same features"):
-        read_meanings(str(path), schema, Config())
+        with_meanings(data, schema, read_meanings(str(path), "utf-8"))
 
 
 def test_rows_are_labels_only_if_their_ids_are_more_than_a_coincidence(read):

@@ -10,7 +10,7 @@ import pytest
 import jslide
 from jslide.data.schema import Schema
 from jslide.data.sources import check_readable, read_labelled, read_training, stream_rows
-from jslide.errors import ConfigError, DataError
+from jslide.errors import DataError
 from jslide.io import cache
 from jslide.io.options import ReadOptions
 
@@ -196,14 +196,17 @@ def test_a_text_model_warns_of_numbered_features(content, warns, write, text_sch
 
 
 @pytest.mark.parametrize(("trained", "now"), [(",", "|"), ("|", ",")])
-def test_a_test_file_with_another_separator_gets_a_hint(trained, now, write, caplog):
+def test_a_test_file_with_another_separator_is_parted_or_gets_a_hint(trained, now, write, caplog):
     train, test = (write(f'title,tags\ntea,"a{m}b"\n', f"{ord(m)}.csv") for m in (trained, now))
     _, schema = read_training(train, ReadOptions(label_separator=trained))
     read_labelled(train, schema)
     assert not caplog.messages
     read_labelled(test, schema)
-    assert f"'label_separator={now}'" in caplog.text
-    assert "100% of its labels were not in training" in caplog.text
+    if trained == ",":  # the default, which gives way
+        assert read_labelled(test, schema).labels.indices.tolist() == [0, 1]
+    else:
+        assert f"'label_separator={now}'" in caplog.text
+        assert "100% of its labels were not in training" in caplog.text
 
 
 def test_the_suggested_text_column_is_one_of_the_file(write):
@@ -224,8 +227,6 @@ def test_a_model_keeps_its_word_rule_and_the_cache_keeps_rules_apart(write):
     _, grown = read_training(path, DEFAULTS, grow=old)
     assert (grown.featurizer.vocabulary, grown.featurizer.word_rule) == (["c"], 1)
     assert read_labelled(path, old, DEFAULTS).features.nnz == next(stream_rows(path, old)).features.nnz == 1
-    with pytest.raises(ConfigError, match="split by rule 1"):
-        old.reading({"word_rule": 2})
 
 
 def test_tables_need_no_pandas(write, tmp_path):

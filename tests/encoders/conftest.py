@@ -21,7 +21,10 @@ def tokenizer_json():
     return json.dumps(
         {
             "version": "1.0",
-            "added_tokens": [],
+            "added_tokens": [
+                {"id": 1, "content": "[PAD]", "special": True}
+                | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+            ],
             "normalizer": {"type": "Lowercase"},
             "pre_tokenizer": {"type": "BertPreTokenizer"},
             "post_processor": {

@@ -7,7 +7,7 @@ from pathlib import Path
 from conftest import write_encoder
 from sentence_transformers import SentenceTransformer
 
-TINY_TEXTS = ["bam", "Dot fun, gip kit lap", "bam ban " * 20]
+TINY_TEXTS = ["bam", "Dot fun, gip kit lap", "bam ban " * 20, "bam [PAD] dot [PAD] [PAD] kit"]
 MINILM_TEXTS = [
     "cat",
     "A library for millions of labels.",

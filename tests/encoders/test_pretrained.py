@@ -1,17 +1,26 @@
 """Reading pretrained encoders, and their vectors."""
 
+import functools
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import huggingface_hub
 import numpy as np
 import pytest
+from scipy.sparse import csr_matrix
 
+from jslide.config import Config
+from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, InputError
 from jslide.inference.device.embedding import embed
+from jslide.io.hub import find_files
 from jslide.io.pretrained import read_pretrained
 from jslide.nn.network import module_of
 from jslide.saved.transformer import tokenizer_of, transformer_part, with_cut_off
+from jslide.training.encoder_plan import EncoderPlan
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
@@ -86,3 +95,44 @@ def test_with_no_connection_the_message_says_so(monkeypatch):
     monkeypatch.setattr("huggingface_hub.model_info", refuse)
     with pytest.raises(ConfigError, match=r"cannot be reached \(no route\)"):
         read_pretrained("nobody/nothing")
+
+
+def test_offline_only_a_copy_that_is_known_to_be_whole_is_used(make_encoder, tmp_path, monkeypatch):
+    home, revision = tmp_path / "hub" / "models--some--one", "a" * 40
+    snapshot = make_encoder(home / "snapshots" / revision, pooling="cls")
+    (home / "refs").mkdir()
+    (home / "refs" / "main").write_text(revision)
+    names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.*")]
+    info = SimpleNamespace(sha=revision, siblings=[SimpleNamespace(rfilename=name) for name in names])
+    cached = functools.partial(huggingface_hub.try_to_load_from_cache, cache_dir=home.parent)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: tmp_path)
+    monkeypatch.setattr("huggingface_hub.model_info", mock.Mock(side_effect=OSError("no route")))
+    assert read_pretrained("some/one").config["pooling"] == "cls"
+
+    (snapshot / "modules.json").unlink()
+    with pytest.raises(ConfigError, match=r"it has no modules\.json"):
+        read_pretrained("some/one")
+
+    info.siblings = [file for file in info.siblings if file.rfilename != "modules.json"]
+    with mock.patch(
+        "huggingface_hub.model_info", return_value=info
+    ):  # one look online shows that it has none
+        find_files("some/one")
+    assert read_pretrained("some/one").config["pooling"] == "mean"
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"), [("e5-small-v2", "query: "), ("multilingual-e5-large-instruct", ""), ("be5-base", "")]
+)
+def test_the_e5_family_gets_its_prefixes(make_encoder, tmp_path, monkeypatch, name, prefix):
+    monkeypatch.chdir(tmp_path)
+    config = read_pretrained(make_encoder(name)).config
+    assert (config["query_prefix"], config["label_prefix"]) == (prefix, prefix and "passage: ")
+
+
+def test_prefixes_can_be_set(make_encoder, tmp_path):
+    config = Config(encoder=str(make_encoder(tmp_path, prefix="kit ")), query_prefix="", label_prefix="dot ")
+    data = Dataset(csr_matrix((1, 1)), csr_matrix((1, 1)), texts=["bam"], label_texts=["bam"])
+    plan = EncoderPlan.of(config, data, np.arange(0))
+    assert (plan.tokens.nnz, plan.label_tokens.nnz) == (3, 4)

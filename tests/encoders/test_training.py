@@ -20,6 +20,7 @@ from jslide.saved.transformer import tokenizer_of, transformer_part
 from jslide.training import pauses
 from jslide.training.feed import Feeder
 from jslide.training.finetuning import Finetuning
+from tests import stored
 
 LABELS = 150
 RUN = (
@@ -183,7 +184,7 @@ def test_the_estimator_learns_from_few_rows_with_no_label_text(folder, words, ca
     classifier = jslide.SlideClassifier(encoder=folder / "tiny", settings={"finetune": finetune}).fit(X, y)
     assert classifier.predict(words[:4]).tolist() == y[:4]
     assert (
-        read_pretrained("tiny").weights["up_kernel"] != classifier.model_.weights["up_kernel"]
+        read_pretrained("tiny").weights["up_kernel"] != stored.weights_of(classifier.model_)["up_kernel"]
     ).any() == finetune
     assert (
         "On this CPU, the encoder will take about" in caplog.text and "cuts 0.0% of the rows" in caplog.text

@@ -8,6 +8,7 @@ from jslide.inference.model import Model
 from jslide.inference.neighbours import keep_rows
 from jslide.io.arrays import as_features
 from jslide.saved.format_1 import Architecture
+from tests import stored
 
 COSINE = Architecture(features=41, labels=301, hidden=(16,), value_power=0.5)
 
@@ -54,9 +55,10 @@ def dense_logits():
         return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
 
     def logits(model, X):
-        net = model.architecture
+        net = stored.architecture_of(model)
         weights = {
-            n: np.asarray(model.weights[n])[: s[0]].astype(np.float64) for n, s in net.shapes().items()
+            n: np.asarray(stored.weights_of(model)[n])[: s[0]].astype(np.float64)
+            for n, s in net.shapes().items()
         }
         h = X.toarray().astype(np.float64)
         h = np.sign(h) * abs(h) ** net.value_power

@@ -9,6 +9,7 @@ from jslide.errors import ConfigError
 from jslide.inference import metrics
 from jslide.inference.metrics import Scorer, evaluate, inverse_propensities
 from jslide.inference.model import Model
+from tests import stored
 
 
 def indicator(rows, width):
@@ -68,7 +69,12 @@ def test_evaluate_in_blocks_with_exclusions_and_the_runs_propensities(model, X, 
 
     settings = {"propensity_a": 0.6, "propensity_b": 2.6}
     other = Model(
-        model.architecture, model.weights, model.schema, model.label_counts, model.training_rows, settings
+        stored.architecture_of(model),
+        stored.weights_of(model),
+        model.schema,
+        model.label_counts,
+        model.training_rows,
+        settings,
     )
     assert evaluate(other, data) == evaluate(model, data, **settings) != whole
     with pytest.raises(ConfigError, match="propensity_b"):

@@ -19,12 +19,15 @@ from jslide.inference.metrics import evaluate
 from jslide.inference.model import Model, load
 from jslide.ops.backend import current_backend, use_backend
 from jslide.saved.format_1 import Architecture
+from tests import stored
 
 SLIDE = Architecture(41, 5, (12, 7), activation="relu", scale=None, output_bias=True, normalize=False)
 
 
 def with_weights(model, weights):
-    return Model(model.architecture, weights, model.schema, model.label_counts, model.training_rows, {})
+    return Model(
+        stored.architecture_of(model), weights, model.schema, model.label_counts, model.training_rows, {}
+    )
 
 
 def test_predictions_equal_a_dense_network(backend, make_model, X, dense_logits, assert_best):
@@ -41,7 +44,7 @@ def test_k_above_the_labels_gives_each_label_once(make_model, X, dense_logits, a
 
 @pytest.mark.parametrize("make_model", ["jax"], indirect=True)
 def test_live_padded_bfloat16_weights(model, X, dense_logits, assert_best):
-    weights = dict(model.weights)
+    weights = dict(stored.weights_of(model))
     for name in ("input_table", "label_table"):
         weights[name] = np.pad(weights[name], ((0, 3), (0, 0)), constant_values=9).astype(jnp.bfloat16)
     live = with_weights(model, jax.device_put(weights))
@@ -54,7 +57,7 @@ def test_narrower_wider_and_dense_input(model, X, dense_logits, assert_best, cap
         model.predict(narrow.toarray()), dense_logits(model, sparse.hstack([narrow, 0 * X[:, 30:]])), 5
     )
     assert not caplog.records
-    fresh = with_weights(model, model.weights)
+    fresh = with_weights(model, stored.weights_of(model))
     for _ in range(2):
         assert_best(fresh.predict(sparse.hstack([X, X])), dense_logits(model, X), 5)
     assert [record.message for record in caplog.records] == [
@@ -134,7 +137,9 @@ def test_probabilities(model, X, dense_logits):
     ids[2, 3:] = -1
     wanted = np.where(ids < 0, 0, np.take_along_axis(expected, ids, axis=1))
     np.testing.assert_allclose(model.probabilities(X, ids), wanted, rtol=1e-3)
-    one_a_row = Model(model.architecture, model.weights, model.schema, np.ones(301, int), 301, {})
+    one_a_row = Model(
+        stored.architecture_of(model), stored.weights_of(model), model.schema, np.ones(301, int), 301, {}
+    )
     np.testing.assert_allclose(one_a_row.probabilities(X), shares, rtol=1e-3, atol=1e-12)
     with pytest.raises(DataError, match="below 301"):
         model.probabilities(X, ids + 301)
@@ -142,7 +147,7 @@ def test_probabilities(model, X, dense_logits):
 
 @pytest.mark.parametrize("changes", [{}, dataclasses.asdict(SLIDE)])
 def test_vectors_multiply_to_the_scores(model, make_model, X, dense_logits, changes):
-    model = make_model(dataclasses.replace(model.architecture, **changes))
+    model = make_model(dataclasses.replace(stored.architecture_of(model), **changes))
     np.testing.assert_allclose(model.encode(X) @ model.label_vectors().T, dense_logits(model, X), atol=1e-3)
     np.testing.assert_array_equal(model.label_vectors(2, 4), model.label_vectors()[2:4])
 
@@ -154,11 +159,11 @@ def test_shards_give_the_same_answers(
 ):
     if jax.device_count() < devices:
         pytest.skip(f"needs {devices} devices")
-    whole = make_model(dataclasses.replace(model.architecture, **changes))
+    whole = make_model(dataclasses.replace(stored.architecture_of(model), **changes))
     if changes:  # fewer labels than devices, all of which score below the padding's 0
-        whole.weights["label_bias"][:] -= 1000
+        stored.weights_of(whole)["label_bias"][:] -= 1000
     whole.save(tmp_path / "one")
-    spread, labels = load(tmp_path / "one", devices), whole.architecture.labels
+    spread, labels = load(tmp_path / "one", devices), stored.architecture_of(whole).labels
     assert len(spread._backend.index.vectors.table.sharding.device_set) == devices
     assert_best(spread.predict(X, labels), dense_logits(whole, X), labels)
     assert_best(spread.predict(X, labels, search="tables"), dense_logits(whole, X), labels)
@@ -166,8 +171,8 @@ def test_shards_give_the_same_answers(
     np.testing.assert_allclose(spread.probabilities(X, ids), whole.probabilities(X, ids), atol=1e-3)
     np.testing.assert_allclose(spread.probabilities(X), whole.probabilities(X), atol=1e-3)
     spread.save(tmp_path / "many")
-    for name, array in load(tmp_path / "many").weights.items():
-        np.testing.assert_array_equal(array, whole.weights[name])
+    for name, array in stored.weights_of(load(tmp_path / "many")).items():
+        np.testing.assert_array_equal(array, stored.weights_of(whole)[name])
     with pytest.raises(ConfigError, match="devices is 99"):
         load(tmp_path / "one", 99)
 
@@ -216,4 +221,6 @@ def test_a_pickled_copy_predicts_the_same(model, X):
 
 def test_weights_of_the_wrong_shape_are_refused(model):
     with pytest.raises(ValueError, match="label_table has the shape"):
-        with_weights(model, {**model.weights, "label_table": model.weights["label_table"][:-1]})
+        with_weights(
+            model, {**stored.weights_of(model), "label_table": stored.weights_of(model)["label_table"][:-1]}
+        )

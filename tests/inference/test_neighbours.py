@@ -14,6 +14,7 @@ from jslide.inference.model import load
 from jslide.inference.neighbours import Rule, default_neighbours, kept_rows
 from jslide.io.arrays import as_features
 from jslide.saved.folder import read_model
+from tests import stored
 
 
 def keep_rows(*arguments):
@@ -26,9 +27,9 @@ def dense_scores(training_rows, dense_logits):
     x, y = training_rows.features.toarray().astype(np.float64), training_rows.labels.toarray()
 
     def scores(model, X):
-        rule, result = Rule(*model.extras["vote_rule"]), dense_logits(model, X)
+        rule, result = Rule(*stored.extras_of(model)["vote_rule"]), dense_logits(model, X)
         kept, queries = (
-            np.sign(m) * np.sqrt(abs(m)) * model.extras["index_weights"] for m in (x, X.toarray())
+            np.sign(m) * np.sqrt(abs(m)) * stored.extras_of(model)["index_weights"] for m in (x, X.toarray())
         )
         for row, cosines in enumerate(normalize(queries) @ normalize(kept).T):
             votes, cue = np.zeros(y.shape[1]), np.zeros(y.shape[1])
@@ -95,8 +96,8 @@ def test_scores_are_logits_plus_bonuses_for_any_k(
 
 
 def test_only_the_labels_with_the_most_votes_get_a_bonus(voting, make_model, X, dense_scores, dense_logits):
-    rule = Rule(*voting.extras["vote_rule"])._replace(labels=3, weight=2.5)
-    other = make_model(extras={**voting.extras, "vote_rule": np.array(rule)})
+    rule = Rule(*stored.extras_of(voting)["vote_rule"])._replace(labels=3, weight=2.5)
+    other = make_model(extras={**stored.extras_of(voting), "vote_rule": np.array(rule)})
     logits = dense_logits(voting, X)
     ids, scores = other.predict(X, 301)
     bonuses = -np.sort(np.take_along_axis(logits, ids, axis=1) - scores)
@@ -183,7 +184,7 @@ def test_the_rows_come_back_as_they_were(voting, model, training_rows, tmp_path)
     voting.save(tmp_path)
     kept = kept_rows(read_model(tmp_path))
     assert (kept.features != training_rows.features).nnz == (kept.labels != training_rows.labels).nnz == 0
-    assert not np.shares_memory(voting.extras["kept_values"], training_rows.features.data)
+    assert not np.shares_memory(stored.extras_of(voting)["kept_values"], training_rows.features.data)
     assert keep_rows(training_rows, 0) == {}
     assert kept_rows(model._saved) is None
 
@@ -198,8 +199,8 @@ def test_rows_of_weight_0_do_not_vote(make_model, training_rows, X, dense_logits
 )
 def test_saved_ids_out_of_range_are_refused(make_voting, tmp_path, name):
     model = make_voting()
-    model.extras[name] = model.extras[name].copy()
-    model.extras[name][3] = 10**6
+    stored.extras_of(model)[name] = stored.extras_of(model)[name].copy()
+    stored.extras_of(model)[name][3] = 10**6
     model.save(tmp_path)
     with pytest.raises(ModelError, match="damaged"):
         load(tmp_path)

@@ -77,8 +77,8 @@ def test_a_parquet_file_survives_pandas_to_csv(write, as_text, tmp_path):
 
 def test_a_faulty_cell_is_named_by_its_row(write, monkeypatch):
     monkeypatch.setattr(arrow, "BLOCK_ROWS", 2)
-    path = write(saved("file", pa.table({"text": ["a"] * 3, "tags": [None, None, [["b"]]]})))
-    with pytest.raises(DataError, match=r"row 3 .*'tags'.*nested"):
+    path = write(saved("file", pa.table({"text": ["a"] * 3, "tags": [None, None, [[1]]]})))
+    with pytest.raises(DataError, match=r"row 3 .*'tags'.*spans"):
         read_training(path, ReadOptions())
 
 
@@ -95,3 +95,9 @@ def test_a_damaged_file_loads_or_raises_data_error(format, write):
         except DataError:
             refused += 1
     assert refused
+
+
+def test_lists_of_dictionaries_in_several_row_groups(tmp_path):
+    tags = pa.array([[f"tag{n}"] for n in range(4)], pa.list_(pa.dictionary(pa.int32(), pa.string())))
+    pq.write_table(pa.table({"text": ["a"] * 4, "tags": tags}), tmp_path / "rows", row_group_size=2)
+    assert read_training(tmp_path / "rows", ReadOptions())[0].labels.indices.tolist() == [0, 1, 2, 3]

@@ -91,7 +91,7 @@ def test_json_numbers_stay_as_written(write):
         ("a.csv", b"title,tags\ncaf\xe9,a\n", 2, "UTF-8"),
         ("a.jsonl", JSONL + '{"text": \n', 3, "not valid JSON"),
         ("a.csv", "title,tags\na,b\ntags,title\nc,d\n", 3, "another order"),
-        ("a.jsonl", '{"text": "a", "labels": [{"b": 1}]}', 1, "nested"),
+        ("a.jsonl", '{"text": "a", "labels": [{"b": "c", "d": "e"}]}', 1, "none is known"),
         ("a.jsonl", '{"text": "a", "labels": ["\\ud800"]}', 1, "surrogate"),
         ("a.txt", "__label__a b\n__label__ c\n", 2, "no name"),
         ("a.txt", "just some words\n", None, "plain text"),

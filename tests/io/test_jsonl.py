@@ -56,7 +56,7 @@ def test_predict_takes_an_array_of_strings(write):
     [
         (json.dumps(RECORDS[:2])[:-1], 1, "never closed"),
         (json.dumps(RECORDS[:2], indent=1)[:-9], 16, "not valid JSON"),
-        (json.dumps([RECORDS[0], {"text": "a", "labels": [["b"]]}]), 1, "row 2 .*nested"),
+        (json.dumps([RECORDS[0], {"text": "a", "labels": [[1]]}]), 1, "row 2 .*spans"),
         (lines(RECORDS[0]) + '{"text": "a",\n' + lines(*RECORDS), 2, "not valid JSON"),
         (lines(RECORDS[0], ["a"]), 2, "not a JSON object"),
     ],

@@ -28,11 +28,8 @@ SCORES = np.random.default_rng(0).normal(size=len(NAMES)).astype(np.float32)
 
 
 def written(format):
-    stream = io.StringIO()
-    writer = PredictionWriter(stream, format, NAMES)
-    for part in np.array_split(np.arange(len(NAMES)), 2):
-        writer.write(part[:, None], SCORES[part, None], [NAMES[i] for i in part])
-    return stream.getvalue()
+    writer, parts = PredictionWriter(format, NAMES), np.array_split(np.arange(len(NAMES)), 2)
+    return "".join(writer.text(p[:, None], SCORES[p, None], [NAMES[i] for i in p]) for p in parts)
 
 
 @pytest.mark.parametrize(
@@ -51,10 +48,8 @@ def written(format):
     ],
 )
 def test_short_and_empty_rows_keep_their_record(format, lines):
-    stream = io.StringIO()
     ids, scores = [[3, 1], [2, -1], [-1, -1]], [[0.5, 0.25], [1, -np.inf], [0, 0]]
-    PredictionWriter(stream, format, None).write(np.array(ids), np.array(scores))
-    assert stream.getvalue().splitlines() == lines
+    assert PredictionWriter(format, None).text(np.array(ids), np.array(scores)).splitlines() == lines
 
 
 def test_pairs_survive_any_name():
@@ -80,12 +75,12 @@ def test_csv_survives_any_name_and_holds_no_formula():
 
 def test_an_unknown_format_is_refused():
     with pytest.raises(ConfigError, match="pairs, csv, jsonl"):
-        PredictionWriter(io.StringIO(), "xml", None)
+        PredictionWriter("xml", None)
 
 
 @pytest.mark.parametrize(("format", "escape"), [("pairs", "%1B"), ("csv", r"\x1b"), ("jsonl", r"\u001b")])
 def test_no_control_character_reaches_a_terminal(format, escape):
-    stream, name = io.StringIO(), "\x1b[2J\x9b0m\x07\x7f\rtea"
-    PredictionWriter(stream, format, [name]).write(np.array([[0]]), np.array([[1.0]]), [name])
-    assert stream.getvalue().replace("\n", "").replace("\t", "").isprintable()
-    assert stream.getvalue().count(f"{escape}[2J") == 2
+    name = "\x1b[2J\x9b0m\x07\x7f\rtea"
+    text = PredictionWriter(format, [name]).text(np.array([[0]]), np.array([[1.0]]), [name])
+    assert text.replace("\n", "").replace("\t", "").isprintable()
+    assert text.count(f"{escape}[2J") == 2

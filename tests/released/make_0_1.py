@@ -4,12 +4,8 @@ The folder stands for what users of 0.1 hold. All of its data is synthetic.
 """
 
 import contextlib
-import dataclasses
-import inspect
-import io
 import json
 import pickle
-import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -20,8 +16,7 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 import jslide
-from jslide import evaluate, export, predict, sweep, train
-from jslide.config import Config
+from jslide import train
 from jslide.training.pauses import Pauses
 
 TOPICS = [
@@ -105,31 +100,6 @@ def heads(expected):
         expected[name]["weights_after_a_step"] = head.table.weights[...]
 
 
-def arguments(function):
-    return [
-        [p.name, p.kind.name, p.default is not p.empty]
-        for p in inspect.signature(function).parameters.values()
-    ]
-
-
-def surface():
-    calls = {}
-    for name in jslide.__all__:
-        thing = getattr(jslide, name)
-        if callable(thing) and not (inspect.isclass(thing) and issubclass(thing, Exception)):
-            calls[name] = arguments(thing)
-        for member, value in vars(thing).items() if inspect.isclass(thing) else ():
-            if inspect.isfunction(value) and (member == "__call__" or not member.startswith("_")):
-                calls[f"{name}.{member}"] = arguments(value)
-    flags = {}
-    for command in (train, evaluate, predict, export, sweep):
-        with contextlib.redirect_stdout(text := io.StringIO()), contextlib.suppress(SystemExit):
-            command.main(["--help"])
-        flags[command.__name__] = sorted(set(re.findall(r"(?m)^  (--[\w-]+)", text.getvalue())))
-    keys = [field.name for field in dataclasses.fields(Config)]
-    return {"names": jslide.__all__, "calls": calls, "flags": flags, "keys": keys}
-
-
 if __name__ == "__main__":
     shutil.rmtree(folder := Path("0.1"), ignore_errors=True)
     folder.mkdir()
@@ -139,4 +109,3 @@ if __name__ == "__main__":
         for make in (runs, classifier, heads):
             make(expected)
         Path("expected.json").write_text(json.dumps(expected, default=lambda array: array.tolist()) + "\n")
-        Path("surface.json").write_text(json.dumps(surface()) + "\n")

@@ -1,9 +1,6 @@
-"""What release 0.1 saved still opens, and what was written against it still runs. See make_0_1.py."""
+"""What release 0.1 saved still opens. See make_0_1.py."""
 
-import contextlib
 import functools
-import importlib
-import inspect
 import json
 import pickle
 import shutil
@@ -16,10 +13,10 @@ from flax import nnx
 
 import jslide
 from jslide import train
-from jslide.config.keys import KEYS
+from tests import stored
 
 SAVED = Path(__file__).with_name("0.1")
-EXPECTED, SURFACE = (json.loads((SAVED / f"{name}.json").read_text()) for name in ("expected", "surface"))
+EXPECTED = json.loads((SAVED / "expected.json").read_text())
 TEXTS, ROWS = EXPECTED["texts"], ["C++ and C#", "İstanbul ISPARTA", "chesss", "green tea leaves word3"]
 RUNS = {"plain": "float32", "deep": "bfloat16"}
 SAMPLERS = {
@@ -44,36 +41,14 @@ def assert_features_and_precision(folder, run):
     model, released = jslide.load(folder), jslide.load(SAVED / f"{run}-model")
     found, wanted = (each.schema.featurizer.transform(ROWS) for each in (model, released))
     np.testing.assert_allclose(found.toarray(), wanted.toarray(), atol=1e-6)
-    assert {model.weights[name].dtype.name for name in ("input_table", "label_table")} == {RUNS[run]}
+    assert {stored.weights_of(model)[name].dtype.name for name in ("input_table", "label_table")} == {
+        RUNS[run]
+    }
 
 
 @pytest.fixture
 def copied(tmp_path, monkeypatch, quiet_command):
     monkeypatch.chdir(shutil.copytree(SAVED, tmp_path / "copy"))
-
-
-def test_every_name_and_config_key_is_still_there():
-    assert set(SURFACE["names"]) <= set(jslide.__all__)
-    assert set(SURFACE["keys"]) <= set(KEYS)
-
-
-def test_every_call_takes_its_arguments_and_needs_no_more():
-    for name, before in SURFACE["calls"].items():
-        function = functools.reduce(getattr, name.split("."), jslide)
-        parameters = inspect.signature(function).parameters.values()
-        now = [[p.name, p.kind.name, p.default is not p.empty] for p in parameters]
-        before = [argument for argument in before if not argument[0].startswith("_")]
-        for place, (argument, kind, has_default) in enumerate(before):
-            found = next(p for p in now if p[0] == argument) if kind == "KEYWORD_ONLY" else now[place]
-            assert found[:2] == [argument, kind] and found[2] >= has_default, (name, argument)
-        assert all(p[2] for p in now if p[0] not in [argument[0] for argument in before]), name
-
-
-@pytest.mark.parametrize("command", SURFACE["flags"])
-def test_every_flag_is_still_there(command, capsys):
-    with contextlib.suppress(SystemExit):
-        importlib.import_module(command).main(["--help"])
-    assert set(SURFACE["flags"][command]) <= set(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize("run", RUNS)

@@ -19,16 +19,20 @@ from jslide.inference.model import Model, load
 from jslide.saved import array_files
 from jslide.saved import folder as storage
 from jslide.saved.folder import has_model
+from tests import stored
 
 ROOT = Path(__file__).parents[2]
 SAVED = ROOT / "tests" / "saved" / "formats"
 
 
 def assert_same(found, model):
-    assert (found.architecture, found.schema) == (model.architecture, model.schema)
+    assert (stored.architecture_of(found), found.schema) == (stored.architecture_of(model), model.schema)
     assert (found.training_rows, found.settings) == (model.training_rows, model.settings)
     np.testing.assert_array_equal(found.label_counts, model.label_counts)
-    for arrays, expected in ((found.weights, model.weights), (found.extras, model.extras)):
+    for arrays, expected in (
+        (stored.weights_of(found), stored.weights_of(model)),
+        (stored.extras_of(found), stored.extras_of(model)),
+    ):
         assert arrays.keys() == expected.keys()
         for name, array in arrays.items():
             assert (array.dtype, array.shape) == (expected[name].dtype, expected[name].shape)
@@ -38,7 +42,12 @@ def assert_same(found, model):
 def changed(model, **weights):
     counts = model.label_counts, model.training_rows
     return Model(
-        model.architecture, model.weights | weights, model.schema, *counts, model.settings, model.extras
+        stored.architecture_of(model),
+        stored.weights_of(model) | weights,
+        model.schema,
+        *counts,
+        model.settings,
+        stored.extras_of(model),
     )
 
 
@@ -65,7 +74,7 @@ def test_round_trip_in_pieces(make_model, tmp_path, monkeypatch):
     monkeypatch.setattr(array_files, "PIECE_BYTES", 1000)
     extras = {"ids": np.arange(700, dtype=np.int32), "none": np.zeros((0, 2), np.float32)}
     model = make_model(settings={"hidden": [16], "out": None}, extras=extras)
-    table, inputs = (model.weights[name] for name in ("label_table", "input_table"))
+    table, inputs = (stored.weights_of(model)[name] for name in ("label_table", "input_table"))
     model = changed(
         model, label_table=jax.device_put(table.astype(jnp.bfloat16)), input_table=np.asfortranarray(inputs)
     )
@@ -100,7 +109,7 @@ def test_pieces_from_a_device_are_all_of_one_shape(tmp_path, monkeypatch):
 def test_a_cpu_uses_the_mapped_file_without_a_copy(model, tmp_path):
     model.save(tmp_path)
     loaded = load(tmp_path)
-    table = loaded.weights["label_table"]
+    table = stored.weights_of(loaded)["label_table"]
     assert isinstance(table.base, np.memmap)
     assert loaded._device.index.vectors.table.unsafe_buffer_pointer() == table.ctypes.data
     assert loaded._host.table.table is table
@@ -166,7 +175,7 @@ storage.write_model(sys.argv[1], saved._replace(settings={"seed": 1}), overwrite
 @pytest.mark.parametrize(("dtype", "value"), [(np.float32, np.nan), (jnp.bfloat16, -np.inf)])
 def test_weights_that_are_not_finite_are_never_saved(model, make_model, tmp_path, dtype, value):
     model.save(tmp_path)
-    table = model.weights["label_table"].astype(dtype)
+    table = stored.weights_of(model)["label_table"].astype(dtype)
     table[-1, -1] = value
     broken = changed(model, label_table=table)
     with pytest.raises(ModelError, match=r"label_table.*not finite"):

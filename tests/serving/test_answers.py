@@ -13,6 +13,7 @@ from jslide.inference.host import labels
 from jslide.inference.host.buckets import LabelBuckets
 from jslide.inference.neighbours import kept_rows
 from jslide.saved.format_1 import Architecture
+from tests import stored
 from tests.inference.conftest import X, dense_logits, random_model  # noqa: F401
 from tests.serving.conftest import LABELS, TEXTS, WORDS, run
 
@@ -131,7 +132,7 @@ def test_an_explanation_names_the_words_and_rows_behind_a_label(model):
 def test_what_the_features_add_is_the_logit_less_the_biases(X, dense_logits, scale):  # noqa: F811
     net = random_model(Architecture(41, 30, (12, 7), activation="relu", scale=scale, value_power=0.5))
     for name in ("bias_0", "bias_1"):
-        net.weights[name][:] = 0
+        stored.weights_of(net)[name][:] = 0
     rows = X.multiply(np.arange(41) % 8 == 0).tocsr()
     rows.eliminate_zeros()
     rows = rows[np.diff(rows.indptr) == 1]  # so that nothing is hidden by counting against the label

@@ -13,6 +13,7 @@ from jslide.inference.compaction import compacted
 from jslide.inference.model import from_saved
 from jslide.inference.neighbours import kept_rows
 from jslide.saved.packed import ByteTable, Deflated
+from tests import stored
 from tests.inference.conftest import X, random_model  # noqa: F401
 from tests.serving.conftest import ADDED, LABELS, TEST, TEXTS, WORDS, run
 
@@ -100,7 +101,7 @@ def test_the_relabel_command_reads_its_three_files():
     line = "model changed --add add.csv --remove remove.txt --rename rename.csv"
     run(relabel, line)
     assert best(jslide.load("changed"), [WORDS[n] for n in (80, 2, 3)]) == ["new", "pots, pans", "t4"]
-    with pytest.raises(jslide.InputError, match="pass --overwrite"):
+    with pytest.raises(jslide.InputError, match="add --overwrite"):
         run(relabel, line)
     for flag, text, message in (
         ("remove", "t1\nt11x\n", "line 2: 't11x' is none"),
@@ -118,7 +119,7 @@ def test_a_compact_model_is_smaller_and_nearly_as_right(model):
     assert report["after"]["megabytes"] < report["before"]["megabytes"] / 2
     loaded = jslide.load("compact")
     assert report["after"]["p@1"] == pytest.approx(precision(loaded)) and abs(report["change"]["p@1"]) <= 2
-    is_pruned = ~loaded.weights["input_table"].any(axis=1)
+    is_pruned = ~stored.weights_of(loaded)["input_table"].any(axis=1)
     assert is_pruned.any() and not is_pruned[model.schema.featurizer.transform(WORDS[:LABELS]).indices].any()
     np.testing.assert_allclose(loaded.label_vectors(), model.label_vectors(), atol=0.01)
     on_jax = pickle.loads(pickle.dumps(loaded))

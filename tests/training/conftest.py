@@ -15,6 +15,7 @@ from jslide.data.synthetic import make_synthetic, write_xmc
 from jslide.training.defaults import resolve
 from jslide.training.job import Job
 from jslide.training.stages import start_engine
+from tests import stored
 
 ROOT = Path(__file__).parents[2]
 # Sizes that no number of devices divides. Most tests keep them, and so share their compiled programs.
@@ -75,8 +76,8 @@ def after():
 def weights_of():
     """A model's weights on the host, without the padding of its shards."""
     return lambda model: {
-        name: np.asarray(model.weights[name])[: shape[0]]
-        for name, shape in model.architecture.shapes().items()
+        name: np.asarray(stored.weights_of(model)[name])[: shape[0]]
+        for name, shape in stored.architecture_of(model).shapes().items()
     }
 
 

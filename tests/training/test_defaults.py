@@ -17,6 +17,7 @@ from jslide.training.folds import folds_of
 from jslide.training.job import Job
 from jslide.training.retraining import TrainingSet
 from jslide.training.stages import train
+from tests import stored
 
 
 def shaped(rows, features, labels, per_row=3):
@@ -71,7 +72,7 @@ def test_mixed_precision_trains_in_bfloat16_and_saves_in_float32():
     config = Config(hidden=(16,), neighbours=0, mixed_precision=True)
     model, progress = train(Job(config, make_synthetic(400, 200, 20), Schema(200, 20)))
     assert progress.history[-1]["train_p@1"] > 85
-    for table in (np.asarray(model.weights[name]) for name in ("input_table", "label_table")):
+    for table in (np.asarray(stored.weights_of(model)[name]) for name in ("input_table", "label_table")):
         assert table.dtype == np.float32 and (table == table.astype("bfloat16").astype(np.float32)).all()
 
 

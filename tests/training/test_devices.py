@@ -14,6 +14,7 @@ from jslide.training import memory
 from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
 from jslide.training.stages import train
+from tests import stored
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 simulated devices")
 
@@ -30,12 +31,12 @@ def assert_same_as_one_device(make_job, weights_of):
         expected, history = train(make_job(**settings))
         for devices in counts:
             model, progress = train(make_job(**settings, devices=devices))
-            assert len(model.weights["label_table"].sharding.device_set) == devices
+            assert len(stored.weights_of(model)["label_table"].sharding.device_set) == devices
             for key in ("loss", "train_p@1"):
                 found, wanted = ([line[key] for line in run.history] for run in (progress, history))
                 np.testing.assert_allclose(found, wanted, rtol=1e-4)
             for name, weight in weights_of(model).items():
-                np.testing.assert_allclose(weight, expected.weights[name], atol=5e-5, err_msg=name)
+                np.testing.assert_allclose(weight, stored.weights_of(expected)[name], atol=5e-5, err_msg=name)
         assert history.history[-1]["loss"] < history.history[0]["loss"]
 
     return check
@@ -73,7 +74,7 @@ def test_initial_weights_do_not_depend_on_the_devices(make_job, data):
 def test_sampled_training_learns_as_well_and_its_model_loads_on_other_devices(make_job, data, tmp_path):
     one, three = (train(make_job(devices=devices, epochs=30))[0] for devices in (1, 3))
     assert evaluate(three, data)["p@1"] > evaluate(one, data)["p@1"] - 8 > 20
-    assert not np.asarray(three.weights["label_table"])[data.labels.shape[1] :].any()
+    assert not np.asarray(stored.weights_of(three)["label_table"])[data.labels.shape[1] :].any()
     three.save(tmp_path)
     ids, scores = three.predict(data.features)
     for devices in (1, 2):

@@ -19,8 +19,9 @@ from scipy import sparse
 
 import jslide
 from jslide.data.dataset import Dataset
-from jslide.training.folder import checkpoint_numbers
+from jslide.saved.run_folder import checkpoint_numbers
 from jslide.training.stages import train
+from tests import stored
 
 ROOT = Path(__file__).parents[2]
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a card adds in any order")
@@ -76,7 +77,7 @@ def test_a_loop_over_the_public_modules_ends_bit_identical_to_the_command_s(make
         if number % 4 == 0:
             head.rebuild()
 
-    chex.assert_trees_all_equal(encoder.to_part().arrays | head.to_part().arrays, model.weights)
+    chex.assert_trees_all_equal(encoder.to_part().arrays | head.to_part().arrays, stored.weights_of(model))
 
 
 CONVOLUTION = """

@@ -13,8 +13,9 @@ import pytest
 
 import jslide
 from jslide.data.synthetic import write_xmc
-from jslide.training.folder import checkpoint_numbers
+from jslide.saved.run_folder import checkpoint_numbers
 from jslide.training.stages import train
+from tests import stored
 
 pytestmark = pytest.mark.skipif(
     sys.platform == "win32" or jax.default_backend() != "cpu", reason="needs signals, and a CPU's exactness"
@@ -122,7 +123,7 @@ def test_two_processes_train_stop_and_resume_together(start_two, make_job, data,
     assert json.loads(first.output.splitlines()[-1])["p@1"] > 20
     expected, _ = train(make_job(devices=2, epochs=10, valid=data))
     for name, weight in weights_of(expected).items():
-        np.testing.assert_allclose(jslide.load(out).weights[name], weight, atol=1e-5)
+        np.testing.assert_allclose(stored.weights_of(jslide.load(out))[name], weight, atol=1e-5)
 
 
 def test_processes_with_different_data_or_settings_are_refused(start_two, other_data, tmp_path):

@@ -14,12 +14,13 @@ from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DivergedError, ModelError
 from jslide.saved.folder import read_model
+from jslide.saved.run_folder import checkpoint_numbers
 from jslide.training import checkpoints, resuming, validation
 from jslide.training.engine import Engine
-from jslide.training.folder import checkpoint_numbers
 from jslide.training.job import Job
 from jslide.training.run import rescore, run
 from jslide.training.stages import train
+from tests import stored
 
 SAVED = Path(__file__).with_name("saved")
 many_devices = pytest.mark.skipif(jax.device_count() < 3, reason="needs simulated devices")
@@ -91,7 +92,7 @@ def test_a_checkpoint_resumes_on_other_devices(make_job, after, weights_of, tmp_
     stop(make_job(**exact, out=tmp_path, devices=8, resume=True, should_stop=after(1)))
     model, _ = train(make_job(**exact, out=tmp_path, resume=True))
     for name, weight in weights_of(model).items():
-        np.testing.assert_allclose(weight, expected.weights[name], atol=5e-5)
+        np.testing.assert_allclose(weight, stored.weights_of(expected)[name], atol=5e-5)
 
 
 @many_devices
@@ -155,7 +156,7 @@ def test_a_checkpoint_of_each_format_resumes(version, tmp_path):
 
 def test_every_key_has_a_value_for_checkpoints_of_format_1():
     known = resuming.read_facts(SAVED / "format-1")["settings"].keys() | resuming.FREE_KEYS
-    assert set(KEYS) - known == resuming.BEFORE_KEY_EXISTED.keys()
+    assert set(KEYS) - known == resuming.BEFORE_KEY_EXISTED.keys() - {"word_rule"}
 
 
 def test_damage_is_reported(make_job, out):

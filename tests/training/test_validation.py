@@ -9,6 +9,7 @@ from jslide.inference.neighbours import kept_rows
 from jslide.training import validation
 from jslide.training.report import Report
 from jslide.training.stages import train
+from tests import stored
 
 
 @pytest.fixture
@@ -68,7 +69,9 @@ def test_training_stops_early_with_the_best_weights(
     tables = scripted(*scores)
     model, progress = train(make_job(valid=other_data, epochs=20, patience=2, schedule=schedule))
     assert (progress.best_epoch, progress.epoch, progress.refitting) == (best, last, False)
-    assert [np.array_equal(model.weights["label_table"], table) for table in tables].index(True) == best
+    assert [np.array_equal(stored.weights_of(model)["label_table"], table) for table in tables].index(
+        True
+    ) == best
 
 
 def test_the_best_weights_may_wait_on_the_device(make_job, other_data, scripted, monkeypatch):
@@ -76,7 +79,7 @@ def test_the_best_weights_may_wait_on_the_device(make_job, other_data, scripted,
     monkeypatch.setattr(validation, "copy_to_host", pytest.fail)
     tables = scripted(60, 40, 30)
     model, _ = train(make_job(valid=other_data))
-    np.testing.assert_array_equal(model.weights["label_table"], tables[1])
+    np.testing.assert_array_equal(stored.weights_of(model)["label_table"], tables[1])
 
 
 def test_patience_zero_runs_every_epoch(make_job, other_data, scripted):

@@ -21,11 +21,12 @@ from jslide.cli.sweep.processes import Command, device_environments, run_all
 from jslide.config.files import as_toml
 from jslide.config.keys import Config
 from jslide.errors import ConfigError
+from jslide.io.atomic import claimed, write_file
 from jslide.io.options import INHERITED_KEYS
 from jslide.io.pairs import labelled_paths
-from jslide.io.streams import display_name, is_regular
-from jslide.saved.folder import MANIFEST, has_model
-from jslide.training import folder
+from jslide.io.streams import display_name, is_regular, split_sheet
+from jslide.saved import run_folder
+from jslide.saved.folder import MANIFEST, check_manifest, has_model
 
 logger = logging.getLogger("jslide")
 
@@ -61,11 +62,11 @@ def main(argv: list[str] | None = None) -> None:
     out, points = Path(given_out), expand(arguments.grid, base)
     digest = functools.cache(_digest)
     requests = {p.name: _request(p, arguments.config, digest) for p in points if not p.fault}
-    folder.check_writable(out)
+    run_folder.check_writable(out)
     if (out / _TABLE).exists() and not any(out.glob(f"*/{_SETTINGS}")) and not arguments.overwrite:
         raise ConfigError(f"{out / _TABLE} is not from a sweep. Choose another --out, or add --overwrite.")
 
-    with folder.claimed(out):
+    with claimed(out):
         results = {} if arguments.overwrite else _finished(out, requests)
         left = [point for point in points if not point.fault and point.name not in results]
         devices = device_environments(arguments.devices) if left else []
@@ -80,7 +81,7 @@ def main(argv: list[str] | None = None) -> None:
                 return
             result = results[command.name] = json.loads(command.output.read_bytes().splitlines()[-1])
             record = {"request": requests[command.name], "result": result}
-            (out / command.name / _RESULT).write_text(json.dumps(record) + "\n")
+            write_file(out / command.name / _RESULT, [json.dumps(record).encode(), b"\n"])
             logger.info(
                 f"Finished {command.name}: P@1 {result['p@1']:.2f} ({len(results)} of {len(points)})."
             )
@@ -89,7 +90,7 @@ def main(argv: list[str] | None = None) -> None:
         stopped_by = run_all(commands, devices, ended)
         rows = table.summarize(points, results)
         # The mark makes spreadsheets read it as UTF-8.
-        (out / _TABLE).write_text(table.as_csv(rows), "utf-8-sig", "backslashreplace")
+        write_file(out / _TABLE, [table.as_csv(rows).encode("utf-8-sig", "backslashreplace")])
         print(table.as_text(rows))
     logger.info(f"Every metric is in {out / _TABLE}.")
     if len(results) < len(points):
@@ -129,7 +130,7 @@ def _request(point: Point, config_file: str | None, digest: Callable[[str], str]
 
 
 def _digest(path: str) -> str:
-    with open(path, "rb") as file:
+    with open(split_sheet(path)[0], "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]
 
 
@@ -151,14 +152,15 @@ def _finished(out: Path, requests: dict[str, dict[str, Any]]) -> dict[str, dict[
 
 
 def _prepare(point: Point, place: Path, overwrite: bool) -> Command:
-    with folder.claimed(place):  # a job may have outlived its sweep
+    with claimed(place):  # a job may have outlived its sweep
         (place / _RESULT).unlink(missing_ok=True)
         if overwrite:  # now, so that a sweep which is stopped and run again resumes none of the old work
-            folder.remove_checkpoints(place)
+            check_manifest(place)
+            run_folder.discard_unfinished(place)
             (place / MANIFEST).unlink(missing_ok=True)
-        (place / _SETTINGS).write_text(as_toml(point.settings), "utf-8", "backslashreplace")
+        write_file(place / _SETTINGS, [as_toml(point.settings).encode(errors="backslashreplace")])
     arguments = [sys.executable, "-m", "jslide.train", f"--config={place / _SETTINGS}", f"--out={place}"]
-    arguments += ["--resume"] * (has_model(place) or bool(folder.checkpoint_numbers(place)))
+    arguments += ["--resume"] * (has_model(place) or bool(run_folder.checkpoint_numbers(place)))
     return Command(point.name, arguments, place / _OUTPUT, place / _LOG)
 
 
