@@ -58,7 +58,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(start, make_job
     out, resume = tmp_path / "out", ("--out", "out", "--resume", "--set", "epochs=50")
 
     def is_writing_arrays():
-        return any(names for _, _, names in os.walk(out / "checkpoints" / "partial"))
+        return any(names for _, _, names in os.walk(out / "checkpoints" / "jslide.partial"))
 
     process = start(*resume, *OFTEN)
     freeze_when(process, lambda: newest(out) >= 2 and is_writing_arrays())
