@@ -31,9 +31,8 @@ Run = dict[str, Any]
 def run(folder: Path, samplers: list[str], seeds: int, settings: dict[str, Any]) -> None:
     import jax
 
-    from jslide.inference.metrics import evaluate
-    from jslide.training.job import Job
-    from jslide.training.stages import train
+    from jslide.model.evaluation import evaluate
+    from jslide.training.run import Run
 
     data, schema, test = read_folder(folder)
     for sampler in samplers:
@@ -41,7 +40,7 @@ def run(folder: Path, samplers: list[str], seeds: int, settings: dict[str, Any])
             config = Config.from_settings(
                 SAMPLERS[sampler] | settings | {"seed": seed, "test_each_epoch": True}
             )
-            model, progress = train(Job(config, data, schema, test=test))
+            model, progress, _ = Run(config, data, schema, test=test).train()
             scores = evaluate(model, test)
             line = {
                 "data": folder.name,

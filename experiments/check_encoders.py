@@ -19,12 +19,11 @@ import numpy as np
 from scipy.sparse import csr_matrix
 from sentence_transformers import SentenceTransformer
 
-from jslide.inference.device.batching import batches
-from jslide.io.pretrained import Pretrained, read_pretrained, write_sentence_transformer
-from jslide.nn.network import module_of
-from jslide.nn.transformer import Transformer
+from jslide.components.pretrained.files import Pretrained, read_pretrained, write_sentence_transformer
+from jslide.components.pretrained.tokens import tokenizer_of
+from jslide.components.pretrained.transformer import Transformer
 from jslide.ops.backend import matmul_dtype
-from jslide.saved.transformer import tokenizer_of, transformer_part
+from jslide.scoring.batching import as_sparse_rows
 
 MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -47,11 +46,11 @@ ROUNDING = {"float32": 1e-4, "bfloat16": 5e-2}
 
 def ours(pretrained: Pretrained) -> tuple[csr_matrix, np.ndarray]:
     encoder, (tokens, _) = (
-        module_of(transformer_part(pretrained), None),
+        Transformer.of(*pretrained[:2], None),
         tokenizer_of(pretrained).encode(TEXTS),
     )
-    (batch,) = batches(tokens, [8])
-    return tokens, np.asarray(jax.jit(Transformer.__call__)(encoder, batch.inputs))[: len(TEXTS)]
+    batch = as_sparse_rows(tokens, 8, encoder.max_tokens, 8 * encoder.max_tokens)
+    return tokens, np.asarray(jax.jit(Transformer.__call__)(encoder, batch))[: len(TEXTS)]
 
 
 def compare(name: str, tokens: csr_matrix, vectors: np.ndarray) -> tuple[bool, float]:

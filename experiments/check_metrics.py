@@ -15,8 +15,8 @@ import numpy as np
 from napkinxc import metrics as theirs
 
 from jslide import read_xmc
-from jslide.inference.metrics import Scorer
 from jslide.io.matrices import with_width
+from jslide.metrics import RankingTotals
 
 K = 10
 PROPENSITIES = ((0.55, 1.5), (0.6, 2.6), (0.5, 0.4))
@@ -34,7 +34,7 @@ def main() -> None:
     ids = np.array([rng.permutation(pool)[:K] for pool in pools])
     predicted, counts, gaps = ids.tolist(), train.getnnz(axis=0), {}
     for a, b in PROPENSITIES:
-        scorer = Scorer(range(1, K + 1), counts, train.shape[0], a, b)
+        scorer = RankingTotals(range(1, K + 1), counts, train.shape[0], a, b)
         scorer.add(ids, test)
         ours, weights = scorer.result(), theirs.Jain_et_al_inverse_propensity(train, a, b)
         for name, values in {

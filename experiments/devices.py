@@ -17,20 +17,19 @@ from pathlib import Path
 import jax
 from folders import read_folder
 
+from jslide.components.network.architecture import Architecture
 from jslide.config.files import parse_assignments
 from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
-from jslide.inference.metrics import evaluate
-from jslide.training import memory
-from jslide.training.blueprint import Blueprint
+from jslide.loop import memory
+from jslide.model.evaluation import evaluate
 from jslide.training.defaults import resolve
-from jslide.training.job import Job
-from jslide.training.stages import train
+from jslide.training.run import Run
 
 
 def state_bytes(config: Config, data: Dataset) -> int:
     """Of the weights, moments and hash tables on the first device."""
-    return memory.state_bytes(Blueprint.of(resolve(config, data), data).shapes())
+    return memory.state_bytes(Architecture.of(resolve(config, data), data).shapes())
 
 
 def main() -> None:
@@ -41,13 +40,13 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", max(arguments.devices))
-    fixed = {"neighbours": 0, "ranker": False, "defaults_for": "gpu"}
+    fixed = {"ranker": False, "defaults_for": "gpu"}
     base = Config.from_settings(parse_assignments(arguments.set) | fixed)
     data, schema, test = read_folder(arguments.data, base)
     for devices in arguments.devices:
         config, scores = dataclasses.replace(base, devices=devices), []
         for seed in range(arguments.seeds):
-            model, _ = train(Job(dataclasses.replace(config, seed=seed), data, schema))
+            model, _, _ = Run(dataclasses.replace(config, seed=seed), data, schema).train()
             scores.append(evaluate(model, test)["p@1"])
         line = {
             "data": arguments.data.name,

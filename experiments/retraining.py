@@ -4,7 +4,7 @@ python experiments/retraining.py DATA_DIR [--share 0.2] [--seeds 3] [--set key=v
 
 Random labels are called new until their rows make that share of the training file. A first model is
 trained on the others, and then retrained on these. "New" test rows have a new label, and "old" ones none.
-Every model is scored as a network alone, with no neighbours' vote, so that the lines differ only in training.
+All other settings are the defaults.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,16 +22,12 @@ from folders import split_file
 from jslide import read_xmc
 from jslide.config.files import parse_assignments
 from jslide.config.keys import Config
-from jslide.data.dataset import Dataset, take_rows
+from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
-from jslide.inference.metrics import evaluate
-from jslide.inference.model import from_saved
-from jslide.inference.neighbours import keep_rows
 from jslide.io.matrices import with_width
-from jslide.saved.folder import read_model
-from jslide.saved.parts import Saved
-from jslide.training.job import Job
-from jslide.training.stages import train
+from jslide.model.evaluation import evaluate
+from jslide.model.model import Model
+from jslide.training.run import Run
 
 
 def renumbered(data: Dataset, test: Dataset, seed: int, share: float) -> tuple[Dataset, Dataset, int]:
@@ -43,21 +38,17 @@ def renumbered(data: Dataset, test: Dataset, seed: int, share: float) -> tuple[D
     return data, test, int(np.quantile(last_labels, 1 - share))
 
 
-def has_new(data: Dataset, old_labels: int) -> np.ndarray:
-    return np.diff(data.labels[:, old_labels:].indptr) > 0
+def parts(data: Dataset, old_labels: int) -> tuple[Dataset, Dataset]:
+    is_new = np.diff(data.labels[:, old_labels:].indptr) > 0
+    return data.take(np.flatnonzero(~is_new)), data.take(np.flatnonzero(is_new))
 
 
-def fit(config: Config, data: Dataset, earlier: Saved | None = None) -> Saved:
-    schema = Schema(data.features.shape[1], data.labels.shape[1])
-    model, _ = train(Job(config, data, schema, earlier=earlier))
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(folder)
-        return read_model(folder)
+def fit(config: Config, data: Dataset, base: Model | None = None) -> Model:
+    return Run(config, data, Schema(data.features.shape[1], data.labels.shape[1]), base=base).train().model
 
 
-def scores(saved: Saved, test: Dataset, old_labels: int) -> dict[str, float]:
-    model, is_new = from_saved(saved), has_new(test, old_labels)
-    old, new = take_rows(test, ~is_new), take_rows(test, is_new)
+def scores(model: Model, test: Dataset, old_labels: int) -> dict[str, float]:
+    old, new = parts(test, old_labels)
     new_only = new.labels.multiply(np.arange(new.labels.shape[1]) >= old_labels).tocsr()
     new_only.eliminate_zeros()
     return {
@@ -67,14 +58,13 @@ def scores(saved: Saved, test: Dataset, old_labels: int) -> dict[str, float]:
     }
 
 
-def models(config: Config, data: Dataset, old_labels: int) -> Iterator[tuple[str, Saved]]:
-    is_new = has_new(data, old_labels)
-    old, new = take_rows(data, ~is_new), take_rows(data, is_new)
+def models(config: Config, data: Dataset, old_labels: int) -> Iterator[tuple[str, Model]]:
+    old, new = parts(data, old_labels)
     old = Dataset(old.features, with_width(old.labels, old_labels))
     yield "first model", (first := fit(config, old))
     yield "rehearse=false", fit(dataclasses.replace(config, rehearse=False), new, first)
     yield "averaged weights", fit(config, new, first)
-    yield "kept rows", fit(config, new, first._replace(parts=first.parts + keep_rows(old, 1)))
+    yield "kept rows", fit(config, new, fit(dataclasses.replace(config, neighbours=50), old))
     yield "from scratch on all rows", fit(config, data)
 
 
@@ -88,9 +78,7 @@ def main() -> None:
     files = [read_xmc(split_file(arguments.data, name)) for name in ("train", "test")]
     results = defaultdict(list)
     for seed in range(arguments.seeds):
-        config = Config.from_settings(
-            parse_assignments(arguments.set) | {"seed": seed, "neighbours": 0, "ranker": False}
-        )
+        config = Config.from_settings(parse_assignments(arguments.set) | {"seed": seed})
         data, test, old_labels = renumbered(*files, seed, arguments.share)
         for name, model in models(config, data, old_labels):
             results[name].append(scores(model, test, old_labels))

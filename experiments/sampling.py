@@ -20,20 +20,19 @@ from folders import read_folder
 
 import jslide
 from jslide.cli.jax_setup import prepare_jax
+from jslide.components.network.architecture import Architecture
 from jslide.config.files import parse_assignments
 from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
-from jslide.inference.metrics import evaluate
-from jslide.training.blueprint import Blueprint
-from jslide.training.job import Job
-from jslide.training.stages import train
+from jslide.model.evaluation import evaluate
+from jslide.training.run import Run
 
 _BATCHES = 8
 
 
 def mass_found(model: jslide.Model, data: Dataset, test: Dataset) -> dict[str, float]:
     """In percent, beside the share of the labels that were drawn, which is what chance would find."""
-    sampler = Blueprint.of(Config.from_stored(model.settings), data).head["sampler"]
+    sampler = Architecture.of(Config.from_stored(model.settings), data).head["sampler"]
     size, table = model.settings["batch_size"], jnp.asarray(model.label_vectors())
     rows = np.random.default_rng(0).permutation(test.labels.shape[0])[: _BATCHES * size]
     hidden = jnp.asarray(model.encode(test.features[rows]))
@@ -63,14 +62,15 @@ def main() -> None:
         "batch_size": 128,
         "hidden": [512],
         "epochs": 10,
-        "neighbours": 0,
         "ranker": False,
     } | parse_assignments(arguments.set)
     for percent in arguments.percents:
         for sampler in ("lsh", "uniform"):
             for seed in range(arguments.seeds):
                 own = {"active_labels": round(percent * schema.labels / 100), "seed": seed}
-                model, _ = train(Job(Config.from_settings(common | SAMPLERS[sampler] | own), data, schema))
+                model, _, _ = Run(
+                    Config.from_settings(common | SAMPLERS[sampler] | own), data, schema
+                ).train()
                 scores = evaluate(model, test)
                 figures = {key: scores[key] for key in ("p@1", "p@5")} | mass_found(model, data, test)
                 line = {"data": arguments.folder.name, "sampler": sampler, "percent": percent, "seed": seed}

@@ -1,6 +1,6 @@
-"""Measure serving on a CPU, beside Omikuji, PECOS and fastText; compact models; and labels added by text.
+"""Measure serving on a CPU, beside Omikuji, PECOS and fastText, and labels added by text.
 
-    python experiments/serving.py DATA WORK CASE [--parts speed compact new-labels] [--peers-python PYTHON]
+    python experiments/serving.py DATA WORK CASE [--parts speed new-labels] [--peers-python PYTHON]
 
 DATA has the folders that make_debian.py, make_tib_sid.py and `python -m jslide.data.wordnet` write. Models
 are trained into WORK/CASE, unless they are there already. PYTHON has omikuji, libpecos, fasttext and
@@ -39,17 +39,12 @@ Line = dict[str, Any]
 class Case(NamedTuple):
     text: tuple[str, ...]  # its columns; none for numbered features
     labels: str
-    settings: tuple[str, ...] = ()
 
 
 CASES = {
     "debtags": Case(("name", "description"), "tags"),
-    "tib-sid": Case(("title", "text"), "labels", ("--set", "defaults_for=gpu")),  # the larger model
-    "wordnet": Case(
-        (),
-        "",
-        ("--config", f"{HERE.parent}/configs/wordnet-cpu.toml", "--set", "ranker=true", "ranker_rows=1800"),
-    ),
+    "tib-sid": Case(("title", "text"), "labels"),
+    "wordnet": Case((), ""),
 }
 
 
@@ -79,7 +74,7 @@ class Bench:
             source = source or self.data
             text = ("--label-text", source / "labels.jsonl") if self.case.text else ()
             files = "--train", source / self.file("train").name, "--test", self.file("test"), *text
-            command("train", *files, "--out", out, *self.case.settings)
+            command("train", *files, "--out", out)
         return out
 
     def peer(self, name: str) -> Path:
@@ -96,10 +91,7 @@ class Bench:
         ours, model = [sys.executable, HERE / "serving_systems.py", "serve"], self.trained()
         systems = {name: [*ours, name, model] for name in ("jslide", "jslide-fast")}
         if self.given.case != "debtags":  # whose labels are too few for an index
-            if not (indexed := self.work / "indexed").exists():
-                (loaded := jslide.load(model)).warm_up(search="tables")
-                loaded.save(indexed)
-            systems |= {name: [*ours, name, indexed] for name in ("jslide-tables", "jslide-fast-tables")}
+            systems["jslide-exact"] = [*ours, "jslide-exact", model]
         return systems | {n: [self.given.peers_python, *ours[1:], n, self.peer(n)] for n in self.given.peers}
 
     def speed(self) -> Iterator[Line]:
@@ -158,13 +150,6 @@ class Bench:
             name: dict(zip(keys, np.median(runs, axis=0).round(2).tolist(), strict=True))
             for name, runs in found.items()
         }
-
-    def compact(self) -> Iterator[Line]:
-        out = self.work / "compact"
-        report = command(
-            "export", self.trained(), out, "--compact", "--overwrite", "--test", self.file("test")
-        )
-        yield {"hidden": jslide.load(out).settings["hidden"]} | report
 
     def new_labels(self) -> Iterator[Line]:
         hold_out_labels(self.data, self.case.labels, held := self.work / "held")
@@ -239,7 +224,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("case", choices=CASES)
-    parts = ["speed", "compact", "new-labels"]
+    parts = ["speed", "new-labels"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--peers", nargs="*", default=["omikuji", "pecos", "fasttext"])
     parser.add_argument("--peers-python", default=sys.executable, metavar="PYTHON")

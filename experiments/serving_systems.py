@@ -20,10 +20,9 @@ from pathlib import Path
 from typing import Any
 
 JSLIDE = {  # the arguments of `load`, and the search
-    "jslide": ({}, "exact"),
-    "jslide-tables": ({}, "tables"),
-    "jslide-fast": ({"ranker": False, "neighbours": 0}, "exact"),
-    "jslide-fast-tables": ({"ranker": False, "neighbours": 0}, "tables"),
+    "jslide": ({}, "auto"),
+    "jslide-exact": ({}, "exact"),
+    "jslide-fast": ({"ranker": False}, "auto"),
 }
 
 
@@ -43,8 +42,8 @@ class Jslide:
         options, self.search = JSLIDE[name]
         self.model = jslide.load(folder, **options)
         self.names = list(self.model.schema.label_ids)
-        # With no ranker, a probability takes every label's logit, which the index is there to avoid.
-        self.probabilities = self.model.is_calibrated or self.search == "exact"
+        # With no reranker, a probability takes every label's logit, so it gives scores.
+        self.probabilities = self.model.is_calibrated
 
     def prepare(self, rows: list[Any]) -> Any:
         return rows if isinstance(rows[0], str) else as_matrix(rows, self.model.schema.features)

@@ -39,16 +39,16 @@ from top_k import milliseconds
 
 import jslide
 from jslide.cli.jax_setup import prepare_jax
+from jslide.components.network.architecture import Architecture
 from jslide.config.files import parse_assignments, read_settings_file
 from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
+from jslide.loop.engine import Engine
+from jslide.loop.feed import BatchLayout, Examples, Feeder
 from jslide.ops.backend import use_backend
 from jslide.ops.shards import ONE_SHARD
-from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.engine import Engine
-from jslide.training.feed import BatchLayout, Examples, Feeder
-from jslide.training.stages import start_engine
+from jslide.training.run import start_engine
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 WINDOWS = 4  # timed apart, so that a stall of the host can be told from a slow step
@@ -172,8 +172,8 @@ def measure(
     config = resolve(Config.from_settings(case.settings), data)
     with use_backend(config.backend):
         began = time.perf_counter()
-        blueprint, _, engine = start_engine(config, data)
-        engine.start(blueprint.build(config.seed))
+        architecture, engine = start_engine(config, data)
+        engine.start(architecture.build(config.seed))
     steps = endless_steps(engine, data.features.shape[0], config.learning_rate)
 
     def run(count: int) -> int:
@@ -225,10 +225,10 @@ def measure(
 def own_loop(case: Case, data: Dataset, seconds: float) -> float:
     """Milliseconds a step of the loop in docs/library.md, on the command's modules and batches."""
     config = resolve(Config.from_settings(case.settings), data)
-    blueprint, examples = Blueprint.of(config, data), Examples(data.features, data.labels)
-    adam = dataclasses.replace(blueprint.head["optimizer"], learning_rate=config.learning_rate)
+    architecture, examples = Architecture.of(config, data), Examples(data.features, data.labels)
+    adam = dataclasses.replace(architecture.head["optimizer"], learning_rate=config.learning_rate)
     words = jslide.RowTable(data.features.shape[1], config.hidden[-1], adam, rngs=jax.random.key(0))
-    head = jslide.SampledHead(**blueprint.head.copy({"optimizer": adam}), rngs=jax.random.key(1))
+    head = jslide.SampledHead(**architecture.head.copy({"optimizer": adam}), rngs=jax.random.key(1))
     layout, period = BatchLayout.of(examples, config.batch_size), -(-config.rebuild_rows // config.batch_size)
     feeder = Feeder(layout, examples, ONE_SHARD, 0, resident=True)
     epoch = feeder.shuffle(np.arange(data.labels.shape[0]), 0)

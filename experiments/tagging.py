@@ -3,7 +3,7 @@
     python experiments/tagging.py data [CASE ...] [--seeds 0 1 2] [--set KEY=VALUE ...]
 
 `data` has the folders that make_tib_sid.py, make_debian.py and `python -m jslide.data.wordnet` write. Each
-run prints one JSON line.
+run prints one JSON line. The case debtags-doubled reads doubled.jsonl, which is train.jsonl twice over.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 from typos import with_typos
 
+from jslide.storage.folder import model_bytes
+
 TIB = "--train {0}/tib-sid/train.jsonl --test {0}/tib-sid/test.jsonl"
 DEBIAN = "--train {0}/debian-text/train.jsonl --test {0}/debian-text/test.jsonl"
 DEBTAGS = "--train {0}/debtags/train.jsonl --test {0}/debtags/test.jsonl"
@@ -28,6 +30,8 @@ CASES = {
     "tib-sid-no-label-text": TIB,
     "debian-text": DEBIAN + " --label-text {0}/debian-text/labels.jsonl --set id_column=id",
     "debtags": DEBTAGS + " --label-text {0}/debtags/labels.jsonl",
+    "debtags-doubled": DEBTAGS.replace("train.jsonl", "doubled.jsonl")
+    + " --label-text {0}/debtags/labels.jsonl",
     "debtags-names": DEBTAGS,
     "debtags-columns": DEBTAGS + " --set category_columns=section,arch numeric_columns=size",
     "wordnet-text": "--train {0}/wordnet/train.ft.txt --test {0}/wordnet/test.ft.txt --set label_text=none",
@@ -77,6 +81,7 @@ def main() -> None:
                 "seconds": round(time.perf_counter() - began, 1),
                 **{key: value for key, value in result.items() if key.endswith("_seconds")},
             }
+            line["megabytes"] = round(model_bytes(out) / 1e6, 1)
             test = Path(words[words.index("--test") + 1])
             if case.startswith("debtags"):
                 line |= decisions(out, test)

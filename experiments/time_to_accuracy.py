@@ -28,13 +28,12 @@ from jslide.cli.jax_setup import prepare_jax
 from jslide.config.files import parse_assignments
 from jslide.config.keys import Config
 from jslide.data.batches import network_inputs
-from jslide.training import validation
+from jslide.loop import validation
+from jslide.loop.feed import Examples
+from jslide.loop.loop import epoch_rates
+from jslide.loop.progress import Progress
 from jslide.training.defaults import resolve
-from jslide.training.feed import Examples
-from jslide.training.job import Job
-from jslide.training.loop import epoch_rates
-from jslide.training.progress import Progress
-from jslide.training.stages import start_engine, train
+from jslide.training.run import Run, start_engine
 
 COMPARED = ("full", "lsh")
 
@@ -45,22 +44,22 @@ class Point(NamedTuple):
     p_at_1: float
 
 
-def at_epoch_ends(jobs: list[Job]) -> list[Point]:
+def at_epoch_ends(jobs: list[Run]) -> list[Point]:
     keys = ("epoch", "train_seconds", "test_p@1")
-    runs = [[[line[key] for key in keys] for line in train(job)[1].history] for job in jobs]
+    runs = [[[line[key] for key in keys] for line in job.train().progress.history] for job in jobs]
     return [Point(*point) for point in np.mean(runs, axis=0).tolist()]
 
 
-def scores_within_epochs(job: Job, checks: int) -> Iterator[tuple[float, float]]:
+def scores_within_epochs(job: Run, checks: int) -> Iterator[tuple[float, float]]:
     """The epochs done and P@1, `checks` times in each epoch."""
     config, data = resolve(job.config, job.data), job.data
-    assert config.epochs and job.test
-    (blueprint, _, engine), seen = start_engine(config, data), 0
+    assert job.test
+    (architecture, engine), seen = start_engine(config, data), 0
     rows = np.arange(data.labels.shape[0], dtype=np.int32)
     test = Examples(network_inputs(job.test.features, config.value_power, config.normalize), job.test.labels)
-    engine.start(blueprint.build(config.seed))
+    engine.start(architecture.build(config.seed))
     for epoch in range(config.epochs):
-        rates = epoch_rates(config, Progress(config.epochs, config.epochs, epoch=epoch))
+        rates = epoch_rates(engine.schedule, Progress(config.epochs, config.epochs, epoch=epoch))
         for size in engine.run_epoch(rows, epoch, rates, rows_seen=seen):
             seen += size
             if seen * checks // len(rows) > (seen - size) * checks // len(rows):
@@ -93,13 +92,11 @@ def main() -> None:
     arguments = parser.parse_args()
     prepare_jax()
     data, schema, test = read_folder(arguments.folder)
-    common = {"neighbours": 0, "ranker": False, "valid_rows": 0, "test_each_epoch": True} | parse_assignments(
-        arguments.set
-    )
+    common = {"ranker": False, "valid_rows": 0, "test_each_epoch": True} | parse_assignments(arguments.set)
 
-    def jobs(sampler: str, **settings: Any) -> list[Job]:
+    def jobs(sampler: str, **settings: Any) -> list[Run]:
         configs = (common | SAMPLERS[sampler] | settings | {"seed": seed} for seed in range(arguments.seeds))
-        return [Job(Config.from_settings(config), data, schema, test=test) for config in configs]
+        return [Run(Config.from_settings(config), data, schema, test=test) for config in configs]
 
     def short_runs(sampler: str) -> Iterator[Point]:
         return (at_epoch_ends(jobs(sampler, epochs=n + 1))[-1] for n in range(len(ends[sampler])))

@@ -7,6 +7,8 @@ import ast
 import importlib
 import pathlib
 
+from jslide.storage.migrations import pickles as _pickles
+
 __version__ = "0.3.0"
 
 _MODULE_OF = {
@@ -16,6 +18,7 @@ _MODULE_OF = {
     for alias in statement.names
 }
 __all__ = sorted(_MODULE_OF)
+_pickles.register()
 
 
 def __getattr__(name: str) -> object:

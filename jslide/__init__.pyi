@@ -7,9 +7,6 @@ from jslide.errors import InputError as InputError
 from jslide.errors import ModelError as ModelError
 from jslide.estimator import SlideClassifier as SlideClassifier
 from jslide.estimator import micro_f1_scorer as micro_f1_scorer
-from jslide.inference.metrics import ranking_metrics as ranking_metrics
-from jslide.inference.model import Model as Model
-from jslide.inference.model import load as load
 from jslide.lsh.active import Active as Active
 from jslide.lsh.active import Sampler as Sampler
 from jslide.lsh.active import active_set as active_set
@@ -25,6 +22,9 @@ from jslide.lsh.unigram import LogUniformSampler as LogUniformSampler
 from jslide.lsh.unigram import UnigramSampler as UnigramSampler
 from jslide.lsh.wta import WTA as WTA
 from jslide.lsh.wta import DensifiedWTA as DensifiedWTA
+from jslide.metrics import ranking_metrics as ranking_metrics
+from jslide.model.model import Model as Model
+from jslide.model.model import load as load
 from jslide.nn.arithmetic import clip_by_global_norm as clip_by_global_norm
 from jslide.nn.arithmetic import global_norm as global_norm
 from jslide.nn.encoder import SparseEncoder as SparseEncoder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 
 
@@ -46,3 +47,9 @@ class DivergedError(InputError):
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """Such as "1 row" and "1,024 rows"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def check_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ConfigError(f"{name} must be a whole number of at least 1; got {value!r}.")
+    return int(value)

@@ -16,9 +16,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jslide.config.keys import FEATURE_KEYS, FILE_KEYS
 from jslide.data.label_forms import LabelForm, check_rows, label_names, read_labels
 from jslide.errors import ConfigError, DataError
-from jslide.inference.decisions import check_share
 from jslide.io.arrays import as_features
 from jslide.io.matrices import make_csr, offsets_of
+from jslide.model.thresholds import check_share
 
 _SHARED_KEYS = ("hidden", "epochs", "batch_size", "learning_rate", "dropout", "active_labels", "encoder")
 
@@ -49,13 +49,13 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         classes_: The labels.
-        model_: The `jslide.Model`, whose label ids are places in `classes_`.
+        model_: The `jslide.Model`, whose label ids are indices in `classes_`.
         history_: Each epoch's loss and precision.
 
     Example:
         >>> X = ["green tea", "clay tea pot", "clay cup"]
         >>> classifier = jslide.SlideClassifier().fit(X, [["tea"], ["pot", "tea"], ["cup"]])
-        >>> labels, chances = classifier.predict_top_k(X, k=2, probabilities=True)
+        >>> labels, probabilities = classifier.predict_top_k(X, k=2, probabilities=True)
     """
 
     precision, label_text, encoder = None, "auto", None  # as a pickle of release 0.1 has none of them
@@ -95,25 +95,24 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
         Args:
             X: A sparse or dense matrix, a list of strings, or a table such as a DataFrame.
             y: A 0/1 matrix, a list of ids or names for each row, or one label a row.
-            sample_weight: Multiplies each row's loss.
+            sample_weight: How much each row counts, in the loss and in all else that is fitted.
             init_from: A fitted classifier, a `Model` or its folder to start from, as `--init-from` does.
         """
-        from jslide.training.in_memory import make_job
-        from jslide.training.stages import train
+        from jslide.training.in_memory import run_in_memory
 
         labels, form = read_labels(y)
         self._check_threshold(form)
-        weights, earlier = (
+        weights, base = (
             _row_weights(sample_weight, labels.shape[0]),
             getattr(init_from, "model_", init_from),
         )
-        job = make_job(self._settings(), X, labels, form.names, weights, self.label_text, earlier)
-        model, progress = train(job)
-        if not job.schema.featurizer:
-            validate_data(self, X if hasattr(X, "columns") else job.data.features, skip_check_array=True)
+        run = run_in_memory(self._settings(), X, labels, form.names, weights, self.label_text, base)
+        model, progress, _ = run.train()
+        if not run.schema.featurizer:
+            validate_data(self, X if hasattr(X, "columns") else run.data.features, skip_check_array=True)
         self.model_, self._form = model, form.with_names(list(model.schema.label_ids))
         self.classes_, self.history_ = self._form.classes, progress.history
-        self._had_blank_rows = bool(_is_blank(job.data.features).any())
+        self._had_blank_rows = bool(_is_blank(run.data.features).any())
         return self
 
     def predict(self, X: Any) -> Any:
@@ -162,11 +161,11 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Dense [rows, labels], as in `Model.probabilities`; but with one label a row, each row sums to 1."""
         rows = self._rows(X)
-        chances = self.model_.probabilities(rows)
+        probabilities = self.model_.probabilities(rows)
         if self._form.kind != "single":
-            return chances
-        chances[~chances.any(axis=1)] = self.model_.label_counts
-        return chances / chances.sum(axis=1, keepdims=True)
+            return probabilities
+        probabilities[~probabilities.any(axis=1)] = self.model_.label_counts
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """P@1, from 0 to 1: the share of rows whose best label is true. For one label a row, accuracy.

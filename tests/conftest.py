@@ -43,7 +43,7 @@ SHARES = [
     "tests/test_docs.py",
     "tests/cli/",
     "tests/lsh/",
-    "tests/inference/",
+    "tests/model/",
     "tests/serving/",
     "tests/released/",
     "tests/test_estimator.py",
@@ -79,13 +79,13 @@ def private_cache(tmp_path_factory):
 def quiet_command(monkeypatch):
     """For a command that is run in this process: it leaves JAX's settings alone, and draws no picture."""
     monkeypatch.setattr("jslide.cli.train.prepare_jax", lambda cache: None)
-    monkeypatch.setattr("jslide.training.picture.draw", lambda *_: b"")
+    monkeypatch.setattr("jslide.loop.picture.draw", lambda *_: b"")
 
 
 @pytest.fixture
 def little_padding(monkeypatch):
     """Scoring pads each row to 128 entries, which is slow in the suite's unoptimised code."""
-    monkeypatch.setattr("jslide.inference.device.batching._LEAST_ROW_ENTRIES", 8)
+    monkeypatch.setattr("jslide.scoring.batching._LEAST_CAPACITY", 8)
 
 
 @pytest.fixture(params=["xla", "kernel"])
@@ -145,3 +145,12 @@ def sparse_rows():
         return SparseRows(*jax.device_put(parts)), dense
 
     return make
+
+
+@pytest.fixture(autouse=True, scope="session")
+def optimised_reranker():
+    """Fitting it is the one program that runs for long enough to repay optimised code."""
+    from jslide.components.reranker import fit
+
+    options = fit.NO_TUNING | {"xla_backend_optimization_level": 2}
+    fit._train = jax.jit(fit._train.__wrapped__, compiler_options=options)

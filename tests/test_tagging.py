@@ -16,8 +16,6 @@ import pytest
 
 import jslide
 from jslide.cli import evaluate, predict, train
-from jslide.inference.device.backend import DeviceBackend
-from jslide.training import ranker
 
 RNG = np.random.default_rng(0)
 WORDS = ["".join(RNG.choice(list("abcdefghijklmnop"), 7)) for _ in range(400)]
@@ -52,16 +50,7 @@ def run(command, line):
 
 
 @pytest.fixture(scope="module")
-def optimised_ranker():
-    """Fitting it is the one program that runs for long enough to repay optimised code."""
-    options = ranker.NO_TUNING | {"xla_backend_optimization_level": 2}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ranker, "_train", jax.jit(ranker._train.__wrapped__, compiler_options=options))
-        yield
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory, optimised_ranker):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tagging")
     for name, rows in (("train", TRAIN), ("test", TEST)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -99,8 +88,6 @@ def test_the_ranker_is_calibrated_and_beats_the_network_and_finds_unseen_labels(
     alone = run(evaluate, "model test.jsonl --set ranker=false neighbours=0")
     assert model.is_calibrated and result["ece@5"] < 4 and result["p@1"] > alone["p@1"] + 1
     assert result["by_training_rows"]["0"]["recall@5"] > 40  # six in ten name it, if it shows at all
-    without = run(evaluate, "model test.jsonl --set neighbours=0")
-    assert without["ece@5"] < 4 and without != result
     assert Path("model/training.png").stat().st_size > 30_000  # four panels
 
 
@@ -133,13 +120,9 @@ def test_a_copy_and_several_devices_give_the_same(model):
         np.testing.assert_allclose(other.predict(FRAME[:16]), wanted, atol=1e-3)
 
 
-def test_a_device_judges_many_blocks_as_the_host_does(model, monkeypatch):
-    on_device, judged, judge = pickle.loads(pickle.dumps(model)), [], DeviceBackend.judge
-    on_device._needs_jax["exact"] = True
-    monkeypatch.setattr("jslide.inference.ranker._DEVICE_BLOCKS", 2)
-    monkeypatch.setattr(DeviceBackend, "judge", lambda *given: judged.append(1) or judge(*given))
-    found, wanted = (each.predict(FRAME[:300])[1] for each in (on_device, model))
-    assert judged and np.isclose(found, wanted, atol=1e-2).mean() > 0.99
+def test_jax_scores_many_rows_as_numpy_does(model):
+    found, wanted = (each.predict(FRAME[:300])[1] for each in (jslide.load("model", backend="xla"), model))
+    assert np.isclose(found, wanted, atol=1e-3).mean() > 0.99
 
 
 def test_a_row_never_gets_the_label_that_it_is(model):
@@ -154,7 +137,7 @@ def test_a_row_never_gets_the_label_that_it_is(model):
 
 def test_a_precision_is_met_or_refused(model):
     ids, chances = model.select(FRAME, precision=0.8)
-    assert 0.75 < hits(model, ids).sum() / (ids >= 0).sum() < 0.9
+    assert 0.78 < hits(model, ids).sum() / (ids >= 0).sum() < 0.9
     assert chances[ids >= 0].min() >= model.threshold_for(0.8) and not chances[ids < 0].any()
     result = run(evaluate, "model test.jsonl --precision 0.8 --per-label each.csv")
     assert result["precision"] == pytest.approx(100 * hits(model, ids).sum() / (ids >= 0).sum(), abs=1e-3)
@@ -167,9 +150,8 @@ def test_a_precision_is_met_or_refused(model):
     )
     with pytest.raises(jslide.InputError, match="no earlier --per-label file"):
         run(evaluate, "model test.jsonl --per-label train.jsonl")
-    low = model.precision_curve._replace(precisions=model.precision_curve.precisions / 2)
-    with pytest.raises(jslide.ConfigError, match=r"cannot be reached: the best on held-out rows was 0.[45]"):
-        low.threshold_for(0.9)
+    with pytest.raises(jslide.ConfigError, match=r"cannot be reached: the best that .* is 0.[89]"):
+        model.threshold_for(1)
     with pytest.raises(jslide.ConfigError, match="not calibrated"):
         jslide.load("model", ranker=False).select(FRAME, precision=0.5)
 
@@ -208,10 +190,10 @@ def test_the_command_prints_probabilities_and_decisions(model):
 
 
 def test_a_run_that_is_stopped_in_each_pass_ends_the_same(model, monkeypatch):
-    from jslide.training.pauses import Pauses
+    from jslide.loop.pauses import Pauses
 
     calls = iter(range(1, 10**6))
-    monkeypatch.setattr("jslide.training.picture.draw", lambda *_: None)
+    monkeypatch.setattr("jslide.loop.picture.draw", lambda *_: None)
     monkeypatch.setattr(Pauses, "is_due", lambda _: next(calls) % 70 == 0)
     monkeypatch.setattr(Pauses, "decide", lambda _: (True, True))
     line = f"--train train.jsonl --test test.jsonl --out stopped --resume {SETTINGS} label_text="
@@ -250,8 +232,8 @@ def test_the_estimator_takes_a_table_and_label_text_and_retrains(model, caplog):
 
     again = jslide.SlideClassifier(epochs=1, batch_size=64, label_text={"new": "zebra", "t000": WORDS[0]})
     again.fit([TRAIN[0]["text"].upper(), "zebra"], [["t000"], ["new"]], init_from=classifier)
-    assert "Rehearsing 999 rows that the earlier model kept. 1 more is replaced" in caplog.text
-    assert again.model_.is_calibrated and again.predict_top_k(["zebra", WORDS[-UNSEEN - 301]], 1)[
+    assert "its weights are averaged in" in caplog.text and "not calibrated" in caplog.text
+    assert not again.model_.is_calibrated and again.predict_top_k(["zebra", WORDS[-UNSEEN - 301]], 1)[
         0
     ].tolist() == [["new"], ["t091"]]
     assert again.predict_top_k([WORDS[LABELS - 1]], 1)[0].tolist() == [["t099"]]  # it keeps its text

@@ -9,10 +9,10 @@ from pathlib import Path
 from jslide.cli.model_options import chosen_threshold, count, make_parser, open_request, start_model
 from jslide.data.sources import read_exclusions, read_labelled
 from jslide.errors import InputError
-from jslide.inference.label_tallies import LabelTallies, percent
-from jslide.inference.metrics import measure
 from jslide.io.atomic import write_file
 from jslide.io.writers import csv_cell
+from jslide.metrics import LabelTotals, percent
+from jslide.model.evaluation import measure
 
 _USUAL_KS = (1, 3, 5)
 _PROPENSITY_KEYS = ("propensity_a", "propensity_b")
@@ -44,16 +44,16 @@ def main(argv: list[str] | None = None) -> None:
     model = start_model(request)
     options = {"exclude": exclude, "propensity_a": a, "propensity_b": b, "search": arguments.search}
     options["only"] = request.only
-    metrics, tallies = measure(model, dataset, ks, threshold=chosen_threshold(arguments, model), **options)
+    evaluation = measure(model, dataset, ks, threshold=chosen_threshold(arguments, model), **options)
     if out:
-        write_file(out, _per_label(tallies, [*schema.label_ids, *dataset.unknown_labels]))
-    print(json.dumps(metrics))
+        write_file(out, _per_label(evaluation.by_label, [*schema.label_ids, *dataset.unknown_labels]))
+    print(json.dumps(evaluation.result()))
 
 
-def _per_label(tallies: LabelTallies, names: Sequence[str]) -> Iterator[bytes]:
+def _per_label(totals: LabelTotals, names: Sequence[str]) -> Iterator[bytes]:
     """A share of nothing is left blank."""
     yield _HEADER
-    columns = tallies.training_rows, tallies.true, tallies.selected, tallies.right, tallies.in_top
+    columns = totals.training_rows, totals.true, totals.selected, totals.right, totals.in_top
     for name, rows, true, selected, right, in_top in zip(names, *(c.tolist() for c in columns), strict=False):
         shares = (right, selected), (right, true), (2 * right, true + selected), (in_top, true)
         cells = csv_cell(name), rows, true, selected, right, *(percent(*s) if s[1] else "" for s in shares)

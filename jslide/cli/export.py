@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
 import json
 import logging
@@ -11,18 +12,16 @@ from pathlib import Path
 
 from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax
+from jslide.components.pretrained.encoder import PretrainedEncoder
+from jslide.components.pretrained.files import write_sentence_transformer
 from jslide.data.sources import read_labelled
 from jslide.errors import InputError
-from jslide.inference.compaction import compacted
-from jslide.inference.metrics import evaluate
-from jslide.inference.model import from_saved, load, needs_jax
 from jslide.io.atomic import write_file
-from jslide.io.pretrained import write_sentence_transformer
-from jslide.saved.array_files import header
-from jslide.saved.folder import model_bytes, read_model, write_model
-from jslide.saved.packed import expanded
-from jslide.saved.run_folder import derived_model
-from jslide.saved.transformer import pretrained_of
+from jslide.model.evaluation import evaluate
+from jslide.model.model import load
+from jslide.storage.array_files import header
+from jslide.storage.folder import model_bytes
+from jslide.storage.run_folder import derived_model
 
 logger = logging.getLogger("jslide")
 
@@ -34,7 +33,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser(
         "export",
         "Write a float32 row for each label id. Its inner product with a row of model.encode(X) "
-        "is that label's logit: the network's own score, before any vote or ranker. "
+        "is that label's logit: the network's own score, before any reranker. "
         "Label names, if the model has them, go to OUT.names.json in the same order.",
     )
     parser.add_argument("model", metavar="MODEL_DIR", help="the --out folder of a training run")
@@ -46,7 +45,9 @@ def main(argv: list[str] | None = None) -> None:
         "--encoder", action="store_true", help="write the tuned encoder instead, for sentence-transformers"
     )
     instead(
-        "--compact", action="store_true", help="write a smaller model instead, and print its size as JSON"
+        "--compact",
+        action="store_true",
+        help="write a model with 8-bit tables instead, and print its size as JSON",
     )
     parser.add_argument(
         "--test", metavar="FILE", help="with --compact: labelled rows, to score both models on"
@@ -62,19 +63,20 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _export_compact(arguments: argparse.Namespace) -> None:
-    saved, out = read_model(arguments.model), arguments.out
+    model, out = load(arguments.model), arguments.out
     if out.exists() and out.samefile(arguments.model):
         raise InputError(
             f"{out} is the model itself, which cannot be restored from its compact form. Name another."
         )
     with derived_model(out, Path(arguments.model), arguments.overwrite):
-        data = read_labelled(arguments.test, saved.schema) if arguments.test else None
-        write_model(out, compacted(saved), arguments.overwrite)
+        data = read_labelled(arguments.test, model.schema) if arguments.test else None
+        components = {kind: each.compact() for kind, each in model.components.items()}
+        dataclasses.replace(model, components=components).save(out, arguments.overwrite)
     logger.info(f"Saved the compact model in {out}.")
     folders = {"before": arguments.model, "after": out}
     report = {name: {"megabytes": round(model_bytes(folder) / 1e6, 3)} for name, folder in folders.items()}
     if data:
-        if needs_jax(saved):
+        if model.needs_jax():
             prepare_jax()
         for name, folder in folders.items():
             scores = evaluate(load(folder), data)
@@ -84,13 +86,11 @@ def _export_compact(arguments: argparse.Namespace) -> None:
 
 
 def _export_encoder(arguments: argparse.Namespace) -> None:
-    if not (saved := read_model(arguments.model)).part("transformer"):
+    if not isinstance(encoder := load(arguments.model).components.get("pretrained"), PretrainedEncoder):
         raise InputError(f"{arguments.model} has no pretrained encoder. Train one with --set encoder=NAME.")
     if arguments.overwrite:
         raise InputError("--encoder replaces no folder. Leave --overwrite out, and name a new one.")
-    write_sentence_transformer(
-        arguments.out, pretrained_of(saved._replace(parts=list(map(expanded, saved.parts))))
-    )
+    write_sentence_transformer(arguments.out, encoder.pretrained())
     logger.info(f"Wrote the encoder to {arguments.out}")
 
 
@@ -98,14 +98,13 @@ def _export_vectors(arguments: argparse.Namespace) -> None:
     out = arguments.out
     if out.suffix != ".npy" or out.is_dir():
         raise InputError(f"{out} must name a file that ends in .npy, such as labels.npy.")
-    saved = read_model(arguments.model)
-    names, names_path = saved.schema.label_names, out.with_suffix(".names.json")
+    model = load(arguments.model)
+    names, names_path = model.schema.label_names, out.with_suffix(".names.json")
     for path in (out, names_path):
         if os.path.lexists(path) and not arguments.overwrite:
             raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
 
-    model = from_saved(saved)
-    labels, width = saved.schema.labels, model.label_vectors(0, 0).shape[1]
+    labels, width = model.schema.labels, model.label_vectors(0, 0).shape[1]
     step = max(_CHUNK_VALUES // width, 1)
     chunks = (model.label_vectors(at, at + step).astype("<f4").tobytes() for at in range(0, labels, step))
     listed = None if names is None else json.dumps(list(names), indent=0).encode()

@@ -8,8 +8,8 @@ import sys
 import warnings
 from pathlib import Path
 
-from jslide.inference.hardware import has_nvidia_card
 from jslide.io.cache import cache_folder, make_room
+from jslide.scoring.hardware import has_nvidia_gpu
 
 logger = logging.getLogger("jslide")
 
@@ -34,7 +34,7 @@ def warn_if_gpu_unused() -> None:
 
     asked = os.environ.get("JAX_PLATFORMS") or os.environ.get("JAX_PLATFORM_NAME") or ""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if has_nvidia_card() and not (asked.startswith("cpu") or hidden) and jax.default_backend() == "cpu":
+    if has_nvidia_gpu() and not (asked.startswith("cpu") or hidden) and jax.default_backend() == "cpu":
         logger.warning(
             "This machine has an NVIDIA card, but JAX is running on the CPU. Install JAX with CUDA "
             '(pip install "jax[cuda12]"), or set JAX_PLATFORMS=cpu if this is meant.'

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,12 +20,12 @@ from jslide.data.label_lists import read_label_list
 from jslide.data.schema import Schema
 from jslide.data.sources import check_readable
 from jslide.errors import ConfigError, DataError
-from jslide.inference.model import Model, from_saved, needs_jax
-from jslide.inference.requests import SEARCHES, as_label_set
 from jslide.io.options import ReadOptions
 from jslide.io.streams import check_file, display_name
-from jslide.saved.folder import has_model, read_model
-from jslide.saved.parts import Saved
+from jslide.model.model import Model, from_saved
+from jslide.model.requests import SEARCHES, as_label_set
+from jslide.storage.folder import has_model, read_model
+from jslide.storage.trees import Saved
 
 logger = logging.getLogger("jslide")
 
@@ -65,12 +64,12 @@ def make_parser(name: str, description: str, file_help: str, set_help: str) -> a
     add(
         "--search",
         choices=SEARCHES,
-        default="exact",
-        help="score every label (default), or what hash tables find",
+        default="auto",
+        help="score every label, or what an index finds (default: the index, on a CPU, if the model has one)",
     )
     decision = parser.add_mutually_exclusive_group().add_argument
     decision("--threshold", type=share, metavar="P", help="select the labels with a probability from P")
-    decision("--precision", type=share, metavar="P", help="the threshold at which a share P were right")
+    decision("--precision", type=share, metavar="P", help="select so that at least a share P are right")
     add("--devices", type=count, metavar="N", help="spread the model over N devices (default 1)")
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=set_help)
     return parser
@@ -109,14 +108,15 @@ def _read_only(path: str, schema: Schema) -> np.ndarray:
 
 
 def start_model(request: Request) -> Model:
-    if "backend" in request.settings:
-        os.environ["JSLIDE_BACKEND"] = request.settings["backend"]
     devices = int(request.settings.get("devices") or 1)
-    if needs_jax(request.saved, devices, request.search) and importlib.util.find_spec("jax"):
+    options = {
+        key: value for key, value in request.settings.items() if key in ("neighbours", "ranker", "backend")
+    }
+    model = from_saved(request.saved, **options)  # on one device, which starts no JAX
+    if (devices > 1 or model.needs_jax(request.search)) and importlib.util.find_spec("jax"):
         prepare_jax(request.options.cache)
         warn_if_gpu_unused()
-    options = {key: value for key, value in request.settings.items() if key in ("neighbours", "ranker")}
-    return from_saved(request.saved, devices, **options)
+    return model if devices == 1 else from_saved(request.saved, devices, **options)
 
 
 def chosen_threshold(arguments: argparse.Namespace, model: Model) -> float | None:
@@ -126,5 +126,5 @@ def chosen_threshold(arguments: argparse.Namespace, model: Model) -> float | Non
         logger.info(f"Selecting the labels with a probability from {threshold:.4f}.")
         return threshold
     if not model.is_calibrated and (arguments.threshold or getattr(arguments, "probabilities", False)):
-        logger.warning("The model has no ranker, so its probabilities are not calibrated.")
+        logger.warning("The model's probabilities are not calibrated.")
     return arguments.threshold

@@ -15,13 +15,13 @@ from scipy.sparse import csr_matrix
 from jslide.cli.model_options import chosen_threshold, count, make_parser, open_request, start_model
 from jslide.data.sources import read_exclusions, stream_rows
 from jslide.errors import DataError, InputError, counted
-from jslide.inference.explanations import Explanation
 from jslide.io.atomic import write_file
 from jslide.io.matrices import make_csr
 from jslide.io.pairs import source_files
 from jslide.io.streams import is_regular
 from jslide.io.writers import FORMATS, PredictionWriter
-from jslide.saved.folder import model_files
+from jslide.model.model import Explanation
+from jslide.storage.folder import model_files
 
 _MOST_PREDICTIONS = 1 << 20  # rows times k, held at once
 _USUAL_K = 5
@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = make_parser(
         "predict",
         "Print one record for each row of FILE: its best labels, best first, each with its score. "
-        "A score is the log-odds that the label is right, if the model has a ranker.",
+        "A score is the log-odds that the label is right, if the model has a reranker.",
         "rows in any format that training takes, with or without labels, or lines of plain text",
         "how FILE is read, as in id_column=sku; or neighbours and ranker (default: as in training)",
     )
@@ -47,7 +47,7 @@ def main(argv: list[str] | None = None) -> None:
         "--output", type=Path, metavar="FILE", help="write this file, whole or not at all, and print nothing"
     )
     parser.add_argument(
-        "--explain", action="store_true", help="add the words and rows behind each label, in jsonl"
+        "--explain", action="store_true", help="add the words and cues behind each label, in jsonl"
     )
     arguments = parser.parse_args(argv)
     output = None if arguments.output == Path("-") else arguments.output

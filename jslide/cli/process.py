@@ -43,8 +43,11 @@ def run_command(main: Callable[[], None]) -> NoReturn:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
+    _quiet_orbax()
     # Importing and tracing leave little garbage. This and the freeze below save a tenth of a small run.
     gc.set_threshold(100_000, 20, 100)
+    # NumPy's threads work beside the imports and the tracing, and wait this long for the GIL after every call.
+    sys.setswitchinterval(0.0005)
     status = 0
     try:
         if sys.stdout is None:
@@ -66,6 +69,23 @@ def run_command(main: Callable[[], None]) -> NoReturn:
     _drop_unwritable_output()
     gc.freeze()
     sys.exit(status)
+
+
+def _quiet_orbax() -> None:
+    """When one write fails Orbax closes its event loop, and TensorStore prints a traceback for each other."""
+    show = sys.unraisablehook
+
+    def hook(error: sys.UnraisableHookArgs) -> None:
+        if not (error.exc_type is RuntimeError and str(error.exc_value) == "Event loop is closed"):
+            show(error)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        """asyncio logs those that failed just before the loop closed."""
+        return not all(mark in record.getMessage() for mark in ("never retrieved", ".orbax-checkpoint-tmp"))
+
+    sys.unraisablehook = hook
+    logging.getLogger("asyncio").addFilter(is_news)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # what matters is raised
 
 
 def _is_interrupted_import(error: BaseException | None) -> bool:

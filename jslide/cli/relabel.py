@@ -10,11 +10,11 @@ from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax
 from jslide.data.label_lists import read_label_list, read_renames
 from jslide.data.schema import Schema
+from jslide.data.sources import read_labelled
 from jslide.errors import DataError, counted
-from jslide.inference.model import from_saved
 from jslide.io.label_texts import read_label_texts
-from jslide.saved.folder import read_model
-from jslide.saved.run_folder import derived_model
+from jslide.model.model import load
+from jslide.storage.run_folder import derived_model
 
 logger = logging.getLogger("jslide")
 
@@ -27,10 +27,15 @@ def main(argv: list[str] | None = None) -> None:
     add("--add", metavar="FILE", help="new labels and their text: a table, as for --label-text")
     add("--remove", metavar="FILE", help="one label a line")
     add("--rename", metavar="FILE", help="'old,new' a line. Labels that end with one name are merged")
+    add("--valid", metavar="FILE", help="rows with the new labels, to calibrate the new model on")
     add("--overwrite", action="store_true", help="replace a model that is in OUT_DIR")
     arguments = parser.parse_args(argv)
-    if not (paths := [path for path in (arguments.add, arguments.remove, arguments.rename) if path]):
-        parser.error("give at least one of --add, --remove and --rename.")
+    if not (
+        paths := [
+            path for path in (arguments.add, arguments.remove, arguments.rename, arguments.valid) if path
+        ]
+    ):
+        parser.error("give at least one of --add, --remove, --rename and --valid.")
     if paths.count("-") > 1:
         parser.error("only one of the files can be standard input.")
     with derived_model(Path(arguments.out), Path(arguments.model), arguments.overwrite):
@@ -38,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _relabel(arguments: argparse.Namespace) -> None:
-    schema = (saved := read_model(arguments.model)).schema
+    schema = (old := load(arguments.model)).schema
     removed, faults = read_label_list(arguments.remove, schema) if arguments.remove else ([], [])
     if faults:
         raise faults[0]
@@ -47,9 +52,16 @@ def _relabel(arguments: argparse.Namespace) -> None:
     for path, labels in ((arguments.remove, removed), (arguments.rename, renamed)):
         if path and not labels:
             logger.warning(f"{path} has no labels, and so changes nothing.")
-    if added and saved.part("transformer"):
+    if (added or arguments.valid) and old.needs_jax():
         prepare_jax()
-    model = from_saved(saved).relabel(added, removed, renamed)
+    model = old.relabel(added, removed, renamed) if added or removed or renamed else old
+    if arguments.valid:
+        valid = read_labelled(arguments.valid, model.schema)
+        model = model.calibrate(valid.unlabelled, valid.labels)
+    elif old.is_calibrated and not model.is_calibrated:
+        logger.warning(
+            "The new model is not calibrated, and refuses --precision. To calibrate it, add --valid FILE."
+        )
     model.save(arguments.out, arguments.overwrite)
     merged = schema.labels + len(added) - len(set(removed)) - model.schema.labels
     logger.info(

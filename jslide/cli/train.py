@@ -19,23 +19,22 @@ from typing import Any
 from jslide.cli.cluster import join_processes
 from jslide.cli.jax_setup import prepare_jax, warn_if_gpu_unused
 from jslide.cli.run_options import check_inputs, given_settings, make_parser, typed_keys
+from jslide.components.pretrained.files import check_pretrained
 from jslide.config.files import read_settings_file
 from jslide.config.keys import KEYS, Config
 from jslide.config.unused import unused_keys
 from jslide.data.dataset import Dataset
-from jslide.data.label_text import labels_alone, read_meanings, with_meanings
+from jslide.data.label_text import labels_alone, read_meanings
 from jslide.data.schema import Schema
 from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
-from jslide.inference.signals.label_text import label_features_of
 from jslide.io.atomic import claimed
 from jslide.io.label_texts import LabelTexts, beside, read_label_texts
-from jslide.io.pretrained import check_pretrained
-from jslide.saved import run_folder
-from jslide.saved.folder import has_model, read_model
-from jslide.saved.parts import Saved
-from jslide.training.inheriting import earlier_reading, like_earlier
-from jslide.training.resuming import inherit_settings, resumed_config
+from jslide.loop.resuming import inherit_settings, resumed_config
+from jslide.model.model import Model, load
+from jslide.storage import run_folder
+from jslide.storage.folder import has_model
+from jslide.training.inputs import base_reading, like_base, prepared
 
 logger = logging.getLogger("jslide")
 
@@ -64,8 +63,6 @@ def main(argv: list[str] | None = None) -> None:
     config = Config.from_settings(given)
     _check(config, arguments)
     prepare_jax(config.cache)
-    if config.backend != "auto":
-        os.environ["JSLIDE_BACKEND"] = config.backend
     leads = join_processes(arguments.coordinator, arguments.processes, arguments.process_index)
     with contextlib.ExitStack() as stack:
         if leads and config.out:
@@ -79,14 +76,12 @@ def main(argv: list[str] | None = None) -> None:
 def _train(
     config: Config, given: dict[str, Any], arguments: argparse.Namespace, leads: bool, began: float
 ) -> dict[str, Any]:
-    earlier = read_model(config.init_from) if config.init_from else None
-    config = like_earlier(earlier, config, given, config.init_from)
+    base = load(config.init_from) if config.init_from else None
+    config = like_base(base, config, given, config.init_from)
     out = Path(config.out or "")
     resume = arguments.resume and bool(run_folder.checkpoint_numbers(out))
     finished = (
-        read_model(out)
-        if arguments.resume and not (resume or arguments.overwrite) and has_model(out)
-        else None
+        load(out) if arguments.resume and not (resume or arguments.overwrite) and has_model(out) else None
     )
     if resume:
         config = resumed_config(config, out)
@@ -100,21 +95,21 @@ def _train(
     )
     starting = threading.Thread(target=_start_jax if is_large else None)
     starting.start()
-    data, schema = _read_training(config, given, typed_keys(arguments), earlier)
+    config, data, schema = _read_training(config, given, typed_keys(arguments), base)
     test, valid = (read_labelled(path, schema) if path else None for path in (config.test, config.valid))
     exclude = read_exclusions(config.filter, schema, test.labels.shape[0]) if config.filter and test else None
     read = time.perf_counter()
 
     starting.join()
     warn_if_gpu_unused()
-    from jslide.training.job import Job
-    from jslide.training.run import rescore, run
+    from jslide.training.results import rescore, train_and_save
+    from jslide.training.run import Run
 
     started, is_named = time.perf_counter(), bool(config.out)
     config = dataclasses.replace(config, out=str(out := out if is_named else run_folder.new_folder()))
-    job = Job(config, data, schema, valid, test, earlier=earlier, out=out, resume=resume)
+    run = Run(config, data, schema, valid, test, base=base, out=out, resume=resume)
     if finished:
-        result = rescore(job, finished, exclude)
+        result = rescore(run, finished, exclude)
     else:
         if arguments.resume and not resume:
             logger.warning(f"{out} has no checkpoint, so training starts from the beginning.")
@@ -124,25 +119,25 @@ def _train(
                 stack.enter_context(claimed(out))
             if leads and not resume:
                 run_folder.discard_unfinished(out)
-            result = run(job, exclude)
+            result = train_and_save(run, exclude)
     seconds = {"read": read - began, "start": started - read, "total": time.perf_counter() - began}
     return result | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()} | {"out": str(out)}
 
 
 def _read_training(
-    config: Config, given: dict[str, Any], typed: Collection[str], earlier: Saved | None
-) -> tuple[Dataset, Schema]:
+    config: Config, given: dict[str, Any], typed: Collection[str], base: Model | None
+) -> tuple[Config, Dataset, Schema]:
     if not config.train:
-        return labels_alone(read_label_texts(config.label_text, config.encoding), config)
-    options = earlier_reading(earlier, config, given) if earlier else config
+        return config, *labels_alone(read_label_texts(config.label_text, config.encoding), config)
+    options = base_reading(base, config, given) if base else config
     path = config.label_text_file or (beside(config.train) if config.label_text == "auto" else None)
     meanings = read_meanings(path, options.encoding) if path else config.label_text
     listed = meanings.names or () if isinstance(meanings, LabelTexts) else ()
-    data, schema = read_training(config.train, options, earlier.schema if earlier else None, listed)
+    data, schema = read_training(config.train, options, base.schema if base else None, listed)
     config.check_sizes(schema.features, schema.labels)
     for warning in unused_keys(config, typed, schema.featurizer is not None).values():
         logger.warning(warning)
-    return with_meanings(data, schema, meanings, label_features_of(earlier) if earlier else None)
+    return prepared(config, data, schema, meanings, base)
 
 
 def _with_saved(given: dict[str, Any], resume: bool) -> dict[str, Any]:
@@ -173,4 +168,4 @@ def _start_jax() -> None:
     # The main thread will meet any fault again, and report it.
     with contextlib.suppress(Exception), ThreadPoolExecutor(1) as pool:
         pool.submit(importlib.import_module("jax").devices)  # mostly a wait for the driver
-        importlib.import_module("jslide.training.run")
+        importlib.import_module("jslide.training.results")

@@ -48,6 +48,7 @@ class Config(ReadOptions):
 
     # Network
     subwords: bool = True
+    min_word_rows: int | None = _key(int, None, 1, _MOST)
     hidden: tuple[int, ...] | None = _key(list, None, 1, 16_384)
     activation: str = _key(("linear", "relu"), "linear")
     head: str = _key(("cosine", "dot"), "cosine")
@@ -61,6 +62,7 @@ class Config(ReadOptions):
     bias_init_scale: float = _key(float, 0.0, 0)
     weights_dtype: str = _key(("float32", "bfloat16"), "float32")
     mixed_precision: bool | None = _key(bool)  # the tables train in bfloat16, and are saved in weights_dtype
+    full_precision: bool = _key(bool, False)  # save the tables in weights_dtype, and not in 8 bits
     neighbours: int | None = _key(int, None, 0, 1024)
     ranker: bool = _key(bool, True)
     ranker_rows: int | None = _key(int, None, 100, 1 << 20)  # held out to fit it on
@@ -109,6 +111,7 @@ class Config(ReadOptions):
 
     # Validation and metrics
     valid_rows: int | None = _key(int, None, 0, _MOST)
+    split_rule: int = 2  # which rows are held out; only a stored run has another
     patience: int | None = _key(int, None, 0)
     test_each_epoch: bool = _key(bool, False)
     propensity_a: float = _key(float, 0.55, _ABOVE_ZERO)
@@ -147,6 +150,10 @@ class Config(ReadOptions):
         return None if self.label_text in ("auto", "none") else self.label_text
 
     @property
+    def saved_dtype(self) -> str:
+        return self.weights_dtype if self.full_precision else "int8"
+
+    @property
     def keeps_texts(self) -> bool:
         return self.encoder is not None
 
@@ -164,6 +171,36 @@ class Config(ReadOptions):
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Resolved(Config):
+    """A config in which the data has decided every setting of the sparse network and its training."""
+
+    hidden: tuple[int, ...]
+    scale: float
+    value_power: float
+    dropout: float
+    input_dropout: float
+    mixed_precision: bool
+    neighbours: int
+    ranker_rows: int
+    loss: str
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    b1: float
+    b2: float
+    eps: float
+    second_moment: str
+    active_labels: int
+    weigh_draws: bool
+    tables: int
+    bucket_capacity: int
+    rebuild_rows: int
+    reshuffle_rows: int
+    valid_rows: int
+    patience: int
+
+
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 KEYS = tuple(key for key in _FIELDS if key not in STORED_ONLY)
 PREFIX_KEYS = ("query_prefix", "label_prefix")
@@ -172,30 +209,6 @@ TEXT_KEYS = frozenset(
     field.name for field in dataclasses.fields(Config) if field.type in ("str", "str | None")
 )
 PATH_KEYS = ("train", "test", "valid", "filter", "label_text", "init_from", "out")
-# Each key that is younger than release 0.1, with the value that trains as that release did.
-BEFORE_KEY_EXISTED: dict[str, Any] = {
-    "category_columns": [],
-    "numeric_columns": [],
-    "vector_columns": [],
-    "header": True,
-    "multi_hot": False,
-    "keep_brackets": True,
-    "word_rule": 1,
-    "subwords": False,
-    "label_text": "none",
-    "weigh_draws": True,
-    "ranker": False,
-    "ranker_rows": 4000,
-    "append": False,
-    "defaults_for": "gpu",
-    "mixed_precision": False,
-    "finetune": True,
-    "mining": "auto",
-    **dict.fromkeys(
-        ("encoder", "max_tokens", "encoder_epochs", "encoder_batch_size", "encoder_learning_rate")
-    ),
-    **dict.fromkeys((*PREFIX_KEYS, "decimal")),
-}
 # Keys that mean nothing to a run on arrays in memory.
 FILE_KEYS = frozenset(
     [*PATH_KEYS, "test_each_epoch", "checkpoint_seconds", "tensorboard"]

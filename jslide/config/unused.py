@@ -26,6 +26,7 @@ _TEXT_KEYS = (
     "ngrams",
     "max_vocabulary",
     "decimal",
+    "min_word_rows",
     "subwords",
 )
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 from scipy.sparse import csr_matrix
 
 from jslide.data.corpus import Corpus
-from jslide.data.dataset import Dataset
+from jslide.data.dataset import Dataset, Featurized
 from jslide.data.label_names import in_ids_of, parted, warn_of_near_twins
 from jslide.data.schema import Schema
-from jslide.data.tfidf import fit_featurizer
+from jslide.data.tfidf import Featurizer, fit_featurizer
 from jslide.data.words import Named, positions_in
 from jslide.errors import DataError
 from jslide.io.columns import fold
@@ -75,7 +75,7 @@ def _kept(options: ReadOptions) -> ReadOptions:
 def fit_text(
     corpus: Corpus, options: Reading, grow: Schema | None, name: str, listed: Sequence[str] = ()
 ) -> tuple[Dataset, Schema]:
-    features, known = fit_features(corpus, options, grow, name)
+    rows, known = fit_features(corpus, options, grow, name)
     named, separator = _parted(corpus, options, [*(known.label_names or ()), *listed], name)
     labels, schema = fit_labels(named, known)
     schema = replace(schema, options=replace(schema.options, label_separator=separator))
@@ -83,17 +83,18 @@ def fit_text(
     if (columns := corpus.columns).label:
         unused = f" Not used: {list(columns.unused[:20])}." if columns.unused else ""
         logger.info(f"{name}: text from {list(columns.text)}, labels from {columns.label!r}.{unused}")
-    return Dataset(features, labels, row_ids=as_list(corpus.ids), texts=as_list(corpus.texts)), schema
+    return Dataset.of(rows, labels), schema
 
 
-def as_list(strings: pa.Array | None) -> list[str] | None:
-    return None if strings is None else strings.to_pylist()
+def _rows_of(corpus: Corpus, featurizer: Featurizer) -> Featurized:
+    ids, texts = (None if strings is None else strings.to_pylist() for strings in (corpus.ids, corpus.texts))
+    return replace(featurizer.from_counts(corpus.counts, corpus.fields), row_ids=ids, texts=texts)
 
 
 def fit_features(
     corpus: Corpus, options: Reading, grow: Schema | None, name: str
-) -> tuple[csr_matrix, Schema]:
-    """The features of `corpus`, and a schema that has only the labels of `grow`."""
+) -> tuple[Featurized, Schema]:
+    """The rows of `corpus`, and a schema that has only the labels of `grow`."""
     columns, old = corpus.columns, grow or Schema(0, 0)
     if options.fields and not columns.fields:
         if not options.fields.keys() <= old.options.fields.keys():
@@ -125,7 +126,7 @@ def fit_features(
         old.rows_are_labels,
         options.keeps_texts,
     )
-    return featurizer.from_counts(corpus.counts, corpus.fields), schema
+    return _rows_of(corpus, featurizer), schema
 
 
 def fit_labels(labels: Named, schema: Schema) -> tuple[csr_matrix, Schema]:
@@ -200,13 +201,7 @@ def follow_text(corpus: Corpus, schema: Schema, options: ReadOptions, name: str)
     known = _label_names(schema)
     labels, names = in_ids_of(_parted(corpus, options, known, name)[0], known)
     unknown = names[schema.labels :].to_pylist()
-    return Dataset(
-        schema.featurizer.from_counts(corpus.counts, corpus.fields),
-        labels,
-        unknown_labels=unknown,
-        row_ids=as_list(corpus.ids),
-        texts=as_list(corpus.texts),
-    )
+    return replace(Dataset.of(_rows_of(corpus, schema.featurizer), labels), unknown_labels=unknown)
 
 
 def check_columns(columns: Columns, schema: Schema, name: str) -> None:

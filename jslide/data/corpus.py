@@ -15,16 +15,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
-from jslide.data.tokens import well_formed
-from jslide.data.words import Named, count_terms
+from jslide.data.words import Counts, Named, count_terms
 from jslide.io.matrices import as_indicator, make_csr, offsets_of, row_sizes, rows_between
 from jslide.io.options import ReadOptions
 from jslide.io.parallel import ordered_map
 from jslide.io.records import LABEL_LISTS, Columns, Records
+from jslide.io.values import well_formed
 
 
 class Corpus(NamedTuple):
-    counts: Named  # [rows, terms], terms in sorted order
+    counts: Counts  # terms in sorted order
     labels: Named  # [rows, labels], likewise
     fields: dict[str, pa.Array]  # as in `Records`
     columns: Columns
@@ -46,7 +46,7 @@ def read_corpus(blocks: Iterable[Records], options: ReadOptions) -> Corpus:
     joined = {column: pa.concat_arrays(fields.pop(column)) for column in list(fields)}
     strings = (pa.concat_arrays(parts) if parts else None for parts in (ids, texts))
     all_counts, all_labels = ordered_map(_NamedStack.finish, (counts, labels))
-    corpus = Corpus(all_counts, all_labels, joined, columns, *strings)
+    corpus = Corpus(Counts(*all_counts), Named(*all_labels[:2]), joined, columns, *strings)
     pa.default_memory_pool().release_unused()  # NumPy, which does the rest, cannot reuse Arrow's free pages
     return corpus
 
@@ -75,15 +75,16 @@ class _NamedStack:
 
     def __init__(self) -> None:
         self._names = pa.array([], pa.large_string())
-        self._waiting: list[Named] = []
+        self._waiting: list[Named | Counts] = []
         self._blocks: deque[tuple[csr_matrix, np.ndarray]] = deque()  # each with its columns' places in names
+        self._words: deque[tuple[csr_matrix, np.ndarray]] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jslide-read")
         self._tasks: list[Future[None]] = []
 
-    def append(self, block: Named) -> None:
+    def append(self, block: Named | Counts) -> None:
         self._tasks.append(self._thread.submit(self._take, block))
 
-    def _take(self, block: Named) -> None:
+    def _take(self, block: Named | Counts) -> None:
         self._waiting.append(block)
         # Uniting hashes the known names again, so it waits until they are the smaller part of the work.
         if sum(len(block.names) for block in self._waiting) > 4 * len(self._names):
@@ -94,12 +95,13 @@ class _NamedStack:
             [self._names, *(block.names for block in self._waiting)]
         ).dictionary_encode()
         ids = encoded.indices.to_numpy()[len(self._names) :]  # known names come first, and so keep their ids
-        for matrix, names in self._waiting:
+        for matrix, names, *words in self._waiting:
             self._blocks.append((matrix, ids[: len(names)]))
+            self._words.extend((each, ids[: len(names)]) for each in words)
             ids = ids[len(names) :]
         self._names, self._waiting = encoded.dictionary, []
 
-    def finish(self) -> Named:
+    def finish(self) -> tuple[csr_matrix, pa.Array, csr_matrix]:
         with self._thread:
             for task in self._tasks:
                 task.result()
@@ -107,10 +109,10 @@ class _NamedStack:
         order = pc.sort_indices(self._names).to_numpy()
         rank = np.empty(len(order), np.int32)
         rank[order] = np.arange(len(order))
-        return Named(_stacked(self._blocks, rank), self._names.take(order))
+        return _stacked(self._blocks, rank, True), self._names.take(order), _stacked(self._words, rank, False)
 
 
-def _stacked(blocks: deque[tuple[csr_matrix, np.ndarray]], rank: np.ndarray) -> csr_matrix:
+def _stacked(blocks: deque[tuple[csr_matrix, np.ndarray]], rank: np.ndarray, sorts: bool) -> csr_matrix:
     """Column c of a block moves to `rank[places[c]]`. Each block is freed once it is copied."""
     offsets = offsets_of(np.concatenate([np.empty(0, np.int32), *(row_sizes(m) for m, _ in blocks)]))
     whole = make_csr(np.empty(offsets[-1], np.float32), np.empty(offsets[-1], np.int32), offsets, len(rank))
@@ -118,7 +120,8 @@ def _stacked(blocks: deque[tuple[csr_matrix, np.ndarray]], rank: np.ndarray) -> 
     def copy(rows: tuple[int, int], block: csr_matrix, places: np.ndarray) -> None:
         part = rows_between(whole, *rows)
         part.data[:], part.indices[:] = block.data, rank[places][block.indices]
-        part.sort_indices()
+        if sorts:
+            part.sort_indices()
 
     spans = itertools.pairwise(offsets_of(np.array([m.shape[0] for m, _ in blocks], np.int64)))
     list(ordered_map(lambda job: copy(*job), ((rows, *blocks.popleft()) for rows in spans)))

@@ -1,4 +1,4 @@
-"""Rows of sparse features with their labels."""
+"""Rows of sparse features, with or without their labels."""
 
 from __future__ import annotations
 
@@ -8,7 +8,29 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from jslide.io.matrices import make_csr
+
 SMALL_ROWS, FEW_LABELS = 25_000, 8192
+
+
+@dataclass(frozen=True)
+class Featurized:
+    """Rows as a model takes them, once they have been read."""
+
+    features: csr_matrix
+    row_ids: Sequence[str] | None = None  # from the id column
+    texts: Sequence[str] | None = None  # for a pretrained encoder
+    words: csr_matrix | None = None  # a row's `indices` are the ids of its known words, in the text's order
+
+    def __len__(self) -> int:
+        return self.features.shape[0]
+
+    def take(self, rows: np.ndarray | slice) -> Featurized:
+        numbers = range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()
+        row_ids, texts = (each and [each[row] for row in numbers] for each in (self.row_ids, self.texts))
+        return Featurized(
+            self.features[rows], row_ids, texts, None if self.words is None else self.words[rows]
+        )
 
 
 @dataclass(frozen=True)
@@ -22,38 +44,60 @@ class Dataset:
     largest_feature_line: int | None = None
     largest_label_line: int | None = None
     unknown_labels: Sequence[str] = ()  # of a test set: the names of the ids past a model's own
-    row_ids: Sequence[str] | None = None  # from the id column
-    label_features: csr_matrix | None = None  # [labels, features]: what the labels mean
-    # For a pretrained encoder: what the rows' features were made from, and the labels'.
+    row_ids: Sequence[str] | None = None  # this and the next two are as in `Featurized`
     texts: Sequence[str] | None = None
-    label_texts: Sequence[str] | None = None
+    words: csr_matrix | None = None
+    weights: np.ndarray | None = None  # of the rows, all above 0
+    label_features: csr_matrix | None = None  # [labels, features]: what the labels mean
+    label_texts: Sequence[str] | None = None  # what those were made from
+
+    @classmethod
+    def of(cls, rows: Featurized, labels: csr_matrix) -> Dataset:
+        return cls(rows.features, labels, row_ids=rows.row_ids, texts=rows.texts, words=rows.words)
 
     @property
     def unlabelled(self) -> Featurized:
-        return Featurized(self.features, self.row_ids, self.texts)
+        return Featurized(self.features, self.row_ids, self.texts, self.words)
 
+    @property
+    def is_small(self) -> bool:
+        """Small data has defaults of its own."""
+        return self.labels.shape[0] < SMALL_ROWS and self.labels.shape[1] <= FEW_LABELS
 
-@dataclass(frozen=True)
-class Featurized:
-    """Rows as a model takes them, once they have been read."""
+    @property
+    def is_dense(self) -> bool:
+        """As embeddings are, which have no rare features."""
+        return 4 * self.features.nnz > self.features.shape[0] * self.features.shape[1]
 
-    features: csr_matrix
-    row_ids: Sequence[str] | None = None
-    texts: Sequence[str] | None = None
+    def row_weights(self) -> np.ndarray:
+        """[rows] float32, with a mean of 1."""
+        weights = (
+            np.ones(self.labels.shape[0]) if self.weights is None else self.weights / self.weights.mean()
+        )
+        return weights.astype(np.float32)
 
-    def __len__(self) -> int:
-        return self.features.shape[0]
+    def weighted_labels(self) -> csr_matrix:
+        """`labels`, with its row's weight for each value."""
+        if self.weights is None:
+            return self.labels
+        values = self.row_weights().repeat(np.diff(self.labels.indptr))
+        return make_csr(values, self.labels.indices, self.labels.indptr, self.labels.shape[1])
 
-    def take(self, rows: np.ndarray) -> Featurized:
-        strings = (each and [each[row] for row in rows.tolist()] for each in (self.row_ids, self.texts))
-        return Featurized(self.features[rows], *strings)
+    def label_weights(self, rows: np.ndarray) -> np.ndarray:
+        """[labels] float32: the weight of those of these `rows` that have each."""
+        weights = np.zeros(self.labels.shape[0], np.float32)
+        weights[rows] = self.row_weights()[rows]
+        return weights @ self.labels
 
-
-def take_rows(data: Dataset, rows: np.ndarray) -> Dataset:
-    taken = data.unlabelled.take(rows)
-    return Dataset(taken.features, data.labels[rows], row_ids=taken.row_ids, texts=taken.texts)
-
-
-def is_small(data: Dataset) -> bool:
-    """Small data has defaults of its own, in training and in the vote."""
-    return data.labels.shape[0] < SMALL_ROWS and data.labels.shape[1] <= FEW_LABELS
+    def take(self, rows: np.ndarray) -> Dataset:
+        taken = self.unlabelled.take(rows)
+        return Dataset(
+            taken.features,
+            self.labels[rows],
+            row_ids=taken.row_ids,
+            texts=taken.texts,
+            words=taken.words,
+            weights=None if self.weights is None else self.weights[rows],
+            label_features=self.label_features,
+            label_texts=self.label_texts,
+        )

@@ -123,7 +123,7 @@ def _from_texts(texts: list[str], schema: Schema) -> tuple[Schema, sparse.csr_ma
     counts = schema.featurizer.count(texts)
     featurizer = with_terms(schema.featurizer, counts.names)
     schema = replace(schema, featurizer=featurizer, features=len(featurizer.vocabulary))
-    return schema, featurizer.from_counts(counts, {})
+    return schema, featurizer.from_counts(counts, {}).features
 
 
 def _from_matrix(matrix: sparse.csr_matrix, schema: Schema) -> tuple[Schema, sparse.csr_matrix]:
@@ -154,7 +154,7 @@ def _names_are_words(schema: Schema) -> bool:
     """Whether most share a word with the rows. Numbers do not count, nor a prefix that most names have."""
     if not (schema.featurizer and schema.label_names):
         return False
-    counts, words = count_terms(list(schema.label_names), 1, schema.featurizer.word_rule)
+    counts, words, _ = count_terms(list(schema.label_names), 1, schema.featurizer.word_rule)
     is_usual = column_counts(counts) > max(schema.labels / 2, 1)
     is_number = pc.utf8_is_numeric(words).to_numpy(zero_copy_only=False)
     is_shared = (positions_in(words, schema.featurizer.vocabulary) >= 0) & ~is_usual & ~is_number

@@ -14,12 +14,12 @@ from scipy.sparse import csr_matrix
 
 from jslide.data.corpus import Corpus, read_corpus
 from jslide.data.dataset import Dataset
-from jslide.data.words import Named
+from jslide.data.words import Counts, Named
 from jslide.errors import DataError
 from jslide.io.cache import Entry, cached
 from jslide.io.formats import detect_format, holds_plain_lines
 from jslide.io.lines import read_with_labels
-from jslide.io.matrices import RowStack, make_csr
+from jslide.io.matrices import make_csr, stacked
 from jslide.io.options import ID_FORMATS, ReadOptions
 from jslide.io.pairs import is_binary, labelled_paths, read_pair
 from jslide.io.readers import read_records
@@ -28,7 +28,7 @@ from jslide.io.shards import is_sharded, open_shards
 from jslide.io.streams import TextFile, display_name
 from jslide.io.xmc import XmcReader
 
-_SIDES, _PARTS = ("features", "labels"), ("data", "indices", "indptr")
+_SIDES, _PARTS = ("features", "labels", "words"), ("data", "indices", "indptr")
 _FIELD = "field."
 
 
@@ -75,14 +75,7 @@ def _parse(source: str, options: ReadOptions) -> Dataset | Corpus:
         parts = [Dataset(*XmcReader(file).read()) for file in files]
     if len(parts) == 1:
         return parts[0]
-    return Dataset(_stacked([part.features for part in parts]), _stacked([part.labels for part in parts]))
-
-
-def _stacked(parts: list[csr_matrix]) -> csr_matrix:
-    stack = RowStack(len(parts))
-    for part in parts:
-        stack.append(part)
-    return stack.finish(max(part.shape[1] for part in parts))
+    return Dataset(stacked([part.features for part in parts]), stacked([part.labels for part in parts]))
 
 
 def _parse_pair(features: str, labels: str, options: ReadOptions) -> Dataset | Corpus:
@@ -102,15 +95,19 @@ def _parse_pair(features: str, labels: str, options: ReadOptions) -> Dataset | C
 
 def _pack(data: Dataset | Corpus) -> Entry:
     facts: dict[str, Any]
+    matrices: tuple[csr_matrix, ...]
     if isinstance(data, Dataset):
         matrices, arrays = (data.features, data.labels), {}
         facts = {"dataset": [data.declared, data.largest_feature_line, data.largest_label_line]}
     else:
-        matrices, facts = (data.counts.matrix, data.labels.matrix), {"columns": data.columns}
+        matrices, facts = (
+            (data.counts.matrix, data.labels.matrix, data.counts.words),
+            {"columns": data.columns},
+        )
         arrays = {"terms": data.counts.names, "label_names": data.labels.names}
         arrays |= {_FIELD + column: values for column, values in data.fields.items()}
         arrays |= {name: each for name in ("ids", "texts") if (each := getattr(data, name)) is not None}
-    for side, matrix in zip(_SIDES, matrices, strict=True):
+    for side, matrix in zip(_SIDES, matrices, strict=False):
         facts[side] = int(matrix.shape[1])
         arrays |= {f"{side}.{part}": pa.array(getattr(matrix, part)) for part in _PARTS}
     return Entry(facts, arrays)
@@ -124,13 +121,13 @@ def _unpack(entry: Entry) -> Dataset | Corpus:
         values, ids, offsets = (arrays[f"{side}.{part}"].to_numpy() for part in _PARTS)
         return make_csr(values, ids, offsets, facts[side])
 
-    features, labels = map(matrix, _SIDES)
+    features, labels = map(matrix, _SIDES[:2])
     if "dataset" in facts:
         return Dataset(features, labels, *facts["dataset"])
     columns = Columns(*(tuple(part) if isinstance(part, list) else part for part in facts["columns"]))  # type: ignore[arg-type]
     fields = {key.removeprefix(_FIELD): values for key, values in arrays.items() if key.startswith(_FIELD)}
     return Corpus(
-        Named(features, arrays["terms"]),
+        Counts(features, arrays["terms"], matrix("words")),
         Named(labels, arrays["label_names"]),
         fields,
         columns,

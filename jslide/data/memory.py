@@ -17,6 +17,7 @@ from jslide.data.schema import Schema
 from jslide.data.words import Named
 from jslide.errors import DataError
 from jslide.io.frames import NAME, holds_text, read_memory
+from jslide.io.matrices import stacked
 from jslide.io.options import ReadOptions
 
 __all__ = ["fit_features", "fit_labels", "holds_text", "to_features"]
@@ -45,8 +46,7 @@ def fit_features(X: Any, options: ReadOptions, grow: Schema | None = None) -> tu
             f"{NAME}: the columns {list(corpus.columns.unused)} are not used. To use one, name it in "
             "text_columns, category_columns, numeric_columns or vector_columns."
         )
-    features, schema = alignment.fit_features(corpus, options, grow, NAME)
-    return Featurized(features, alignment.as_list(corpus.ids), alignment.as_list(corpus.texts)), schema
+    return alignment.fit_features(corpus, options, grow, NAME)
 
 
 def fit_labels(
@@ -66,7 +66,7 @@ def to_features(X: Any, schema: Schema) -> Featurized:
     """
     if schema.featurizer is None:
         raise DataError("the model was trained on numbered features, so it takes a matrix and not text.")
-    blocks, ids, texts = list[sparse.csr_matrix](), list[str](), list[str]()
+    blocks, ids, texts = list[Featurized](), list[str](), list[str]()
     for records in read_memory(X, schema.remembered):
         if not blocks:
             alignment.check_columns(records.columns, schema, NAME)
@@ -74,5 +74,5 @@ def to_features(X: Any, schema: Schema) -> Featurized:
         ids += records.ids or []
         texts += records.texts if schema.keeps_texts else []
     blocks = blocks or [schema.featurizer.transform([])]
-    features = blocks[0] if len(blocks) == 1 else sparse.vstack(blocks, "csr")
-    return Featurized(features, ids or None, texts if schema.keeps_texts else None)
+    features, words = (stacked([getattr(block, name) for block in blocks]) for name in ("features", "words"))
+    return Featurized(features, ids or None, texts if schema.keeps_texts else None, words)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -152,6 +153,5 @@ def _text_blocks(file: TextFile, format: str, schema: Schema, options: Reading) 
     for number, records in enumerate(records for records in blocks if records.texts):
         if not number:
             alignment.check_columns(records.columns, schema, file.name)
-        yield Featurized(
-            schema.featurizer.transform(records.texts, records.fields), records.ids, records.texts
-        )
+        rows = schema.featurizer.transform(records.texts, records.fields)
+        yield replace(rows, row_ids=records.ids, texts=records.texts)

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
+from jslide.data.dataset import Featurized
 from jslide.data.fields import ENCODERS, FieldEncoder
-from jslide.data.words import SUBWORD, Named, ascii_terms, count_terms, positions_in
+from jslide.data.words import SUBWORD, Counts, Named, ascii_terms, count_terms, positions_in
 from jslide.errors import DataError
-from jslide.io.matrices import column_counts, make_csr, renumber, row_slices
+from jslide.io.matrices import (
+    column_counts,
+    keep_values,
+    make_csr,
+    renumber,
+    row_numbers,
+    row_slices,
+    stacked,
+    unit,
+)
 from jslide.io.options import ReadOptions
 from jslide.io.parallel import map_blocks
 from jslide.io.values import category_name
@@ -45,23 +56,22 @@ class Featurizer:
     encoders: tuple[FieldEncoder, ...] = ()
     subwords: bool = False
 
-    def transform(self, texts: Sequence[str], fields: Fields | None = None) -> csr_matrix:
-        """[texts, features]. A text with no known word, and no fields, gives an empty row."""
+    def transform(self, texts: Sequence[str], fields: Fields | None = None) -> Featurized:
+        """A text with no known word, and no fields, gives an empty row."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise DataError("texts must be a list of strings. For one text, pass [text].")
         texts = list(texts)
         if not fields and sum(map(len, texts)) <= _FEW_CHARACTERS and all(map(str.isascii, texts)):
             return self._few_texts(texts)
+        # A dict is built once, where Arrow would hash the whole vocabulary again for every call.
+        known, lacking = self._ids, itertools.repeat(-1)
+        return self._placed(
+            self.count(texts),
+            fields or {},
+            lambda terms: np.fromiter(map(known.get, terms.to_pylist(), lacking), np.int32),
+        )
 
-        def place(part: Named) -> csr_matrix:
-            # A dict is built once, where Arrow would hash the whole vocabulary again for every call.
-            ids = np.array([known.get(term, -1) for term in part.names.to_pylist()], np.int32)
-            return renumber(part.matrix, ids, len(self.vocabulary))
-
-        known, counts = self._ids, self.count(texts)
-        return self._weigh(*map(place, [counts, *self._encoded(fields or {})]))
-
-    def count(self, texts: Sequence[str]) -> Named:
+    def count(self, texts: Sequence[str]) -> Counts:
         return count_terms(texts, self.ngrams, self.word_rule, self.subwords)
 
     @functools.cached_property
@@ -77,23 +87,61 @@ class Featurizer:
             terms = [start + category_name(t[len(start) :]) if t.startswith(start) else t for t in terms]
         return terms
 
-    def from_counts(self, counts: Named, fields: Fields) -> csr_matrix:
-        """The features of a whole file."""
-        parts = [counts, *self._encoded(fields)]
-        width = len(self.vocabulary)
-        return self._weigh(*(renumber(m, positions_in(terms, self.terms), width) for m, terms in parts))
+    @functools.cached_property
+    def is_field(self) -> np.ndarray:
+        terms = self.vocabulary if self.encoders else ()
+        marked = np.fromiter(("=" in term or "[" in term for term in terms), bool, len(terms))
+        return np.pad(marked, (0, len(self.vocabulary) - len(marked)))
 
-    def _few_texts(self, texts: list[str]) -> csr_matrix:
-        ids, counts, offsets = list[int](), list[int](), [0]
+    @property
+    def is_number(self) -> np.ndarray:
+        """Marks the features of numeric and vector columns."""
+        starts = tuple(f"{each.column}[" for each in self.encoders if each.kind != "category")
+        marked = self.is_field.copy()
+        marked[marked] = [self.vocabulary[i].startswith(starts) for i in np.flatnonzero(marked).tolist()]
+        return marked
+
+    def from_counts(self, counts: Counts, fields: Fields) -> Featurized:
+        """For a whole file."""
+        return self._placed(counts, fields, lambda terms: positions_in(terms, self.terms))
+
+    def restricted(self, features: csr_matrix, is_kept: np.ndarray) -> csr_matrix:
+        """The same rows, as they would be had the vocabulary only the terms that `is_kept` marks."""
+        kinds = self.is_subword + 2 * self.is_field
+
+        def restrict(rows: csr_matrix) -> csr_matrix:
+            before = _kind_lengths(rows, kinds)
+            rows = keep_values(rows, is_kept[rows.indices], rows.shape[1])
+            after, wanted = _kind_lengths(rows, kinds), np.array([1, SUBWORD_WEIGHT], np.float32)
+            wanted = unit(wanted * (after[:, :2] > 0)) * np.linalg.norm(before[:, :2], axis=1, keepdims=True)
+            factors = np.pad(wanted / np.maximum(after[:, :2], 1e-30), ((0, 0), (0, 1)), constant_values=1)
+            rows.data *= factors[row_numbers(rows), kinds[rows.indices]]
+            _to_unit_length(rows)
+            return rows
+
+        return stacked(map_blocks(restrict, list(row_slices(features))))
+
+    def _placed(self, counts: Counts, fields: Fields, find: Callable[[pa.Array], np.ndarray]) -> Featurized:
+        """`find` gives each term's id, or -1."""
+        ids, width = find(counts.names), len(self.vocabulary)
+        others = (renumber(matrix, find(terms), width) for matrix, terms in self._encoded(fields))
+        words = make_csr(counts.words.data, ids.take(counts.words.indices), counts.words.indptr, width)
+        features = self._weigh(renumber(counts.matrix, ids, width), *others)
+        return Featurized(features, words=keep_values(words, words.indices >= 0, width))
+
+    def _few_texts(self, texts: list[str]) -> Featurized:
+        ids, counts, in_order, ends = list[int](), list[int](), list[int](), [(0, 0)]
         for text in texts:
-            found = Counter(map(self._ids.get, ascii_terms(text, self.ngrams, self.word_rule, self.subwords)))
+            terms, words = ascii_terms(text, self.ngrams, self.word_rule, self.subwords)
+            found = Counter(map(self._ids.get, terms))
             ids += (own := sorted(i for i in found if i is not None))
             counts += map(found.__getitem__, own)
-            offsets.append(len(ids))
-        arrays = np.array(counts, np.float32), np.array(ids, np.int32), np.array(offsets, np.int32)
-        rows = make_csr(*arrays, len(self.vocabulary))
+            in_order += [i for i in map(self._ids.get, words) if i is not None]
+            ends.append((len(ids), len(in_order)))
+        (offsets, word_offsets), width = np.array(ends, np.int32).T.copy(), len(self.vocabulary)
+        rows = make_csr(np.array(counts, np.float32), np.array(ids, np.int32), offsets, width)
         self._to_tfidf(rows, out=rows)
-        return rows
+        return Featurized(rows, words=make_csr(None, np.array(in_order, np.int32), word_offsets, width))
 
     def _encoded(self, fields: Fields) -> list[Named]:
         return [
@@ -126,8 +174,14 @@ class Featurizer:
         return {term: i for i, term in enumerate(self.terms)}
 
 
+def _kind_lengths(rows: csr_matrix, kinds: np.ndarray) -> np.ndarray:
+    """[rows, 3]: of the words, the subwords and the fields."""
+    cells = 3 * row_numbers(rows) + kinds[rows.indices]
+    return np.sqrt(np.bincount(cells, np.square(rows.data), 3 * rows.shape[0])).reshape(-1, 3)
+
+
 def _to_unit_length(rows: csr_matrix) -> None:
-    """In place. It rounds as scikit-learn does: retraining knows a saved model's rows by their bits."""
+    """In place."""
     sizes = rows.indptr[1:] - rows.indptr[:-1]
     filled = sizes > 0
     squares = np.add.reduceat(np.square(rows.data), rows.indptr[:-1][filled], dtype=np.float64)
@@ -135,7 +189,7 @@ def _to_unit_length(rows: csr_matrix) -> None:
 
 
 def fit_featurizer(
-    counts: Named, fields: Fields, options: ReadOptions, grow: Featurizer | None
+    counts: Counts, fields: Fields, options: ReadOptions, grow: Featurizer | None
 ) -> Featurizer:
     """Keeps the terms that are in the most rows. All that `grow` has keeps its ids and its weights."""
     old = grow or Featurizer([], np.empty(0, np.float32))
@@ -148,7 +202,7 @@ def fit_featurizer(
     fitted = Featurizer(
         [], old.idf, options.ngrams, options.word_rule, tuple(encoders.values()), options.subwords
     )
-    parts = [counts, *fitted._encoded(fields)]
+    parts = [Named(counts.matrix, counts.names), *fitted._encoded(fields)]
     terms = pa.concat_arrays([part.names for part in parts])
     rows_with = np.concatenate([column_counts(part.matrix) for part in parts])
     idf = np.log(np.float32(counts.matrix.shape[0]) / np.maximum(rows_with, 1).astype(np.float32)) + 1

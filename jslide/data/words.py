@@ -49,6 +49,12 @@ class Named(NamedTuple):
     names: pa.Array  # large strings, one for each column
 
 
+class Counts(NamedTuple):
+    matrix: csr_matrix  # [texts, terms]
+    names: pa.Array
+    words: csr_matrix  # a row's `indices` are its words' columns, in the text's order
+
+
 class _Rule(NamedTuple):
     bytes_to: bytes  # each byte, in lower case if it can be part of a word, and else a space
     ignored: str
@@ -68,7 +74,7 @@ _RULES = {
 }
 
 
-def count_terms(texts: Sequence[str], ngrams: int, word_rule: int, subwords: bool = False) -> Named:
+def count_terms(texts: Sequence[str], ngrams: int, word_rule: int, subwords: bool = False) -> Counts:
     """Counts [texts, terms] of the words, the runs of up to `ngrams` words, and any subwords."""
     words, rows = _split(texts, _RULES[word_rule])
     terms, term_rows = [words], [rows]
@@ -79,19 +85,24 @@ def count_terms(texts: Sequence[str], ngrams: int, word_rule: int, subwords: boo
         within_text = rows[:runs] == rows[length - 1 :]
         terms.append(joined.filter(within_text))
         term_rows.append(rows[:runs][within_text])
-    counts = _counted(terms, term_rows, len(texts))
+    encoded = pa.concat_arrays(terms).dictionary_encode()
+    counts = _counted(encoded, np.concatenate(term_rows), len(texts))
+    offsets = offsets_of(np.bincount(rows, minlength=len(texts)))
+    in_order = make_csr(None, encoded.indices.to_numpy()[: len(words)], offsets, len(counts.names))
     if not subwords:
-        return counts
+        return Counts(*counts, in_order)
     near = _are_near_the_start(words, rows)
-    uses = _counted([words.filter(near)], [rows[near]], len(texts))
+    uses = _counted(words.filter(near).dictionary_encode(), rows[near], len(texts))
     pieces = _subwords(uses.names)  # of each distinct word, however often it is used
     matrix = hstack([counts.matrix, uses.matrix @ pieces.matrix], "csr")
     matrix.sort_indices()
-    return Named(matrix, pa.concat_arrays([counts.names, pieces.names]))
+    return Counts(matrix, pa.concat_arrays([counts.names, pieces.names]), in_order)
 
 
-def ascii_terms(text: str, ngrams: int, word_rule: int, subwords: bool = False) -> list[str]:
-    """The terms that `count_terms` finds in one ASCII text, for which Arrow's calls outweigh the work."""
+def ascii_terms(
+    text: str, ngrams: int, word_rule: int, subwords: bool = False
+) -> tuple[list[str], list[str]]:
+    """The terms and words that `count_terms` finds in one ASCII text, for which Arrow is slower."""
     rule = _RULES[word_rule]
     words = (
         (_space_signs(text) if rule.keeps_signs else text).encode().translate(rule.bytes_to).decode().split()
@@ -103,7 +114,7 @@ def ascii_terms(text: str, ngrams: int, word_rule: int, subwords: bool = False) 
             break
         marked, start = f"<{word[:_SUBWORD_REACH]}>", start + len(word) + 1
         terms += [SUBWORD + marked[i : i + _SUBWORD_SIZE] for i in range(len(marked) - _SUBWORD_SIZE + 1)]
-    return terms
+    return terms, words
 
 
 def positions_in(terms: pa.Array, known: Sequence[str]) -> np.ndarray:
@@ -112,9 +123,8 @@ def positions_in(terms: pa.Array, known: Sequence[str]) -> np.ndarray:
     return found.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
 
 
-def _counted(terms: list[pa.Array], rows: list[np.ndarray], row_count: int) -> Named:
-    """How often each row has each term. `rows` has the row of each of `terms`."""
-    encoded, owners = pa.concat_arrays(terms).dictionary_encode(), np.concatenate(rows)
+def _counted(encoded: pa.DictionaryArray, owners: np.ndarray, row_count: int) -> Named:
+    """How often each row has each term. `owners` has the row of each."""
     ids = encoded.indices.to_numpy()[np.argsort(owners, kind="stable")]
     offsets = offsets_of(np.bincount(owners, minlength=row_count))
     counts = make_csr(None, ids, offsets, len(encoded.dictionary))
@@ -144,7 +154,7 @@ def _subwords(words: pa.Array) -> Named:
         marked, places, sizes = marked.filter(fits), places[fits], sizes[fits]
         pieces.append(pc.utf8_slice_codeunits(marked, start, start + _SUBWORD_SIZE))
         owners.append(places)
-    counts, names = _counted(pieces, owners, len(words))
+    counts, names = _counted(pa.concat_arrays(pieces).dictionary_encode(), np.concatenate(owners), len(words))
     return Named(counts, joined(SUBWORD, names))
 
 

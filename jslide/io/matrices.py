@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -13,7 +13,7 @@ from jslide.io.parallel import map_blocks
 
 # The most rows, columns or stored values of a matrix. Ids stay below it, which leaves it free as the pad id.
 MAX_SIZE = 2**31 - 1
-SLICE_ROWS = 65_536
+SLICE_ROWS = 16_384
 _FEW_ROWS = 512
 _COUNTED_IDS = 1 << 23  # at once, since NumPy copies them to int64
 _BLANK = vars(csr_matrix((0, 0), dtype=np.float32))
@@ -93,10 +93,10 @@ def rows_between(matrix: csr_matrix, start: int, stop: int) -> csr_matrix:
     return make_csr(matrix.data[span], matrix.indices[span], offsets - offsets[0], matrix.shape[1])
 
 
-def row_slices(matrix: csr_matrix) -> Iterator[csr_matrix]:
+def row_slices(matrix: csr_matrix, rows: int = SLICE_ROWS) -> Iterator[csr_matrix]:
     """Runs of rows that share the matrix's values and ids, for work in place with small scratch arrays."""
-    for start in range(0, matrix.shape[0], SLICE_ROWS):
-        yield rows_between(matrix, start, start + SLICE_ROWS)
+    for start in range(0, matrix.shape[0], rows):
+        yield rows_between(matrix, start, start + rows)
 
 
 def as_indicator(matrix: csr_matrix) -> csr_matrix:
@@ -137,6 +137,68 @@ def merge_columns(matrix: csr_matrix, new_ids: np.ndarray, width: int) -> csr_ma
     firsts = np.flatnonzero(np.diff((row_numbers(moved) << 32) + moved.indices, prepend=-1))
     values = np.maximum.reduceat(moved.data, firsts)
     return make_csr(values, moved.indices[firsts], firsts.searchsorted(moved.indptr), width)
+
+
+def largest(matrix: csr_matrix, count: int, ordered: bool = True) -> csr_matrix:
+    """Each row's `count` largest positive float32 values, stored largest first. Ties go to higher columns."""
+    sizes = row_sizes(matrix)
+    width = max(int(sizes.max(initial=0)), 1)
+    if width <= count and not ordered:
+        return keep_values(matrix, matrix.data > 0, matrix.shape[1])
+    if len(sizes) > 2 * SLICE_ROWS:
+        return stacked(
+            map_blocks(lambda part: largest(part, count, ordered), list(row_slices(matrix, 2 * SLICE_ROWS)))
+        )
+    if len(sizes) > 1 and len(sizes) * width > max(4 * matrix.nnz, 1 << 20):  # mostly padding
+        order = (classes := (np.log2(sizes + 1) // 1).astype(np.int8)).argsort(kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(classes[order])) + 1)
+        return stacked([largest(matrix[rows], count, ordered) for rows in groups])[order.argsort()]
+    # Positive floats are ordered as their bits are, so one integer holds a value and its column.
+    pairs = np.left_shift(matrix.data.view(np.int32), 32, dtype=np.int64)
+    pairs |= matrix.indices
+    if len(pairs) == len(sizes) * width:
+        keys = pairs.reshape(-1, width)
+    else:
+        keys = np.zeros((len(sizes), width), np.int64)
+        keys[np.arange(width, dtype=np.int32) < sizes[:, None]] = pairs
+    if width > count:
+        keys.partition(width - count, axis=1)
+        keys = keys[:, -count:]
+    if ordered:
+        keys = np.sort(keys, axis=1)[:, ::-1]
+    pairs = keys[kept := keys >= 1 << 32]
+    values = (pairs >> 32).astype(np.int32).view(np.float32)
+    return make_csr(values, pairs & 0xFFFFFFFF, offsets_of(kept.sum(axis=1)), matrix.shape[1])
+
+
+def padded_ids(matrix: csr_matrix, count: int) -> np.ndarray:
+    """[rows, count]: the columns of each row's largest positive values, in any order, and then -1."""
+    matrix, ids = largest(matrix, count, ordered=False), np.full((matrix.shape[0], count), -1, np.int32)
+    ids[np.arange(count) < row_sizes(matrix)[:, None]] = matrix.indices
+    return ids
+
+
+def in_blocks(ids: np.ndarray, offsets: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Lists of `ids` cut into blocks [n, size], each padded with -1; and the list that each block is of."""
+    counts = -(-np.diff(offsets) // size)
+    origins = np.arange(len(counts)).repeat(counts)
+    starts = offsets[origins] + size * (np.arange(len(origins)) - offsets_of(counts)[origins])
+    places = starts[:, None] + np.arange(size)
+    return np.where(places < offsets[origins + 1, None], ids.take(places, mode="clip"), -1), origins
+
+
+def column_lengths(matrix: csr_matrix, groups: np.ndarray, count: int) -> np.ndarray:
+    """[rows, count]: each row's length within each of the `groups` of columns, or 1 where that is 0."""
+    cells = count * row_numbers(matrix) + groups[matrix.indices]
+    lengths = np.sqrt(np.bincount(cells, np.square(matrix.data, dtype=np.float64), count * matrix.shape[0]))
+    return (lengths + (lengths == 0)).reshape(-1, count).astype(np.float32)
+
+
+def holds(matrix: csr_matrix, ids: np.ndarray) -> np.ndarray:
+    """Whether each row of `matrix`, whose ids are sorted, stores each of its `ids` [rows, n]."""
+    keys = np.append((row_numbers(matrix) << 32) + matrix.indices, np.iinfo(np.int64).max)
+    wanted = (np.arange(len(ids))[:, None] << 32) + ids
+    return keys[keys.searchsorted(wanted)] == wanted
 
 
 class _Growing:
@@ -187,3 +249,14 @@ class RowStack:
 def unit(vectors: np.ndarray) -> np.ndarray:
     """Dense rows at length 1. Zeros stay so."""
     return vectors / np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-12)
+
+
+def stacked(blocks: Sequence[csr_matrix]) -> csr_matrix:
+    """One under the other, as wide as the widest. The ids of a row keep their order."""
+    if len(blocks) == 1:
+        return blocks[0]
+    values, ids = (
+        np.concatenate([getattr(m, name)[: m.nnz] for m in blocks]) for name in ("data", "indices")
+    )
+    offsets = offsets_of(np.concatenate(list(map(row_sizes, blocks))))
+    return make_csr(values, ids, offsets, max(block.shape[1] for block in blocks))

@@ -15,7 +15,8 @@ TEXT_FORMATS = ("fasttext", "jsonl", "csv", "tsv", *ARROW_FORMATS, "xlsx", "text
 FORMATS = ("auto", *ID_FORMATS, *TEXT_FORMATS)
 MAX_NGRAMS = 8
 WORD_RULE = 2  # the newest; data/words.py defines them
-STORED_ONLY = ("word_rule",)  # no config key: new runs have the default, and stored ones keep theirs
+# These are no config keys: new runs have their defaults, and stored ones keep their own.
+STORED_ONLY = ("word_rule", "split_rule")
 # A field is a column that gives features and is not text.
 FIELD_KEYS = {"category": "category_columns", "numeric": "numeric_columns", "vector": "vector_columns"}
 DETECTABLE_KEYS = ("text_columns", "label_column")

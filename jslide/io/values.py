@@ -119,3 +119,8 @@ class Vectors:
                 f"{cell[:40]!r} is no vector, because {error}. Save it as JSON or Parquet."
             ) from None
         return re.split(r"\s*[\s,;|]\s*", cell) if items is None else items
+
+
+def well_formed(text: str) -> str:
+    """Without lone surrogates, which UTF-8 cannot hold."""
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -15,7 +15,6 @@ from jslide.nn.row_table import RowTable, next_key, normal_rows
 from jslide.nn.variables import TrainingState
 from jslide.ops import noise
 from jslide.ops.sparse import PAD, SparseRows
-from jslide.saved.parts import Part
 
 
 class SparseEncoder(nnx.Module):
@@ -83,28 +82,6 @@ class SparseEncoder(nnx.Module):
             x = (jnp.dot(x, self.kernels[layer - 1][...]) if layer else x) + bias[...][None, :]
             x = jax.nn.relu(x) if self.activation == "relu" else x
         return x if self.deterministic or not self.dropout else noise.dropout(self._key(1), x, self.dropout)
-
-    def to_part(self) -> Part:
-        """The weights, as a model folder holds them."""
-        config = {
-            "features": self.table.rows,
-            "hidden": [len(b) for b in self.biases],
-            "activation": self.activation,
-        }
-        arrays = {
-            name: v.get_value() for name, v in ({"input_table": self.table.weights} | self._params()).items()
-        }
-        return Part("sparse_encoder", config, arrays, {"input_table": self.table.rows})
-
-    def load_part(self, part: Part) -> None:
-        """Takes the weights that `to_part` gave."""
-        self.table.load(part.arrays["input_table"])
-        for name, param in self._params().items():
-            param.set_value(self.table.shards.put(part.arrays[name]))
-
-    def _params(self) -> dict[str, nnx.Variable]:
-        kernels = {f"kernel_{layer}": kernel for layer, kernel in enumerate(self.kernels, 1)}
-        return kernels | {f"bias_{layer}": bias for layer, bias in enumerate(self.biases)}
 
     def _key(self, use: int) -> jax.Array:
         """New after each update of the table. `nnx.Dropout`'s generator would cost a step several kernels."""

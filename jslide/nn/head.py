@@ -37,8 +37,7 @@ from jslide.ops.chunked_softmax import chunk_size
 from jslide.ops.meshes import axis_names, reshard
 from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
 from jslide.ops.sparse import PAD, SparseRows
-from jslide.saved.folder import write_model
-from jslide.saved.parts import Part
+from jslide.storage.folder import write_model
 
 _NEGATIVES = 8192
 
@@ -291,7 +290,9 @@ class SampledHead(nnx.Module):
             scale: As for `loss`.
             overwrite: Replace a model that is there.
         """
-        saved = as_model(self.to_part(label_encoder, scale), label_names)
+        saved = as_model(
+            self.index(label_encoder, scale), self.scale and float(scale or self.scale), label_names
+        )
         if jax.process_index() == 0:
             write_model(folder, saved, overwrite)
 
@@ -308,24 +309,6 @@ class SampledHead(nnx.Module):
         """The labels, made ready to be searched. The arguments are as for `loss`."""
         vectors, scale = self._scaled(self._all_vectors(label_encoder), scale)
         return LabelIndex.of(vectors, self._weights().bias, scale, self.labels, self.shards)
-
-    def to_part(self, label_encoder: LabelEncoder | None = None, scale: float | None = None) -> Part:
-        """The label vectors and the bias, as a model folder holds them. The arguments are as for `loss`."""
-        vectors, scale = self._scaled(
-            self._all_vectors(label_encoder), None if scale is None else float(scale)
-        )
-        arrays = {"label_table": vectors} | (
-            {"label_bias": self._weights().bias.ravel()} if self.bias else {}
-        )
-        config = {"labels": self.labels, "width": self.width, "scale": scale, "use_bias": bool(self.bias)}
-        return Part("head", config, arrays, dict.fromkeys(arrays, self.labels))
-
-    def load_part(self, part: Part) -> None:
-        """Takes the weights that `to_part` gave."""
-        if self.table:
-            self.table.load(part.arrays["label_table"])
-        if self.bias:
-            self.bias.load(part.arrays["label_bias"])
 
     def _weights(self) -> Weights:
         return Weights(*(table and table.checked_weights() for table in (self.table, self.bias)))

@@ -10,7 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.label_vectors import LabelVectors, all_logits, cosine_factors, log_partition, logits_at
+from jslide.ops.label_vectors import (
+    LabelVectors,
+    all_logits,
+    cosine_factors,
+    directions,
+    log_partition,
+    logits_at,
+)
 from jslide.ops.shards import WHOLE, Shards
 from jslide.ops.top_k import best_labels, best_of
 
@@ -26,6 +33,7 @@ class LabelIndex:
     vectors: LabelVectors
     labels: int = dataclasses.field(metadata={"static": True})
     shards: Shards = dataclasses.field(metadata={"static": True})
+    is_cosine: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(
@@ -33,7 +41,12 @@ class LabelIndex:
     ) -> LabelIndex:
         """`scale` is that of cosines, or None for dot products."""
         factors = None if scale is None else _factors(table, scale, shards)
-        return cls(LabelVectors(table, factors, None if bias is None else bias[:, 0]), labels, shards)
+        return cls(
+            LabelVectors(table, factors, None if bias is None else bias[:, 0]),
+            labels,
+            shards,
+            scale is not None,
+        )
 
     def top_k_except(self, hidden: jax.Array, k: int, exclude: jax.Array | None) -> Any:
         """`top_k` without the ids `exclude` [rows, n]. It fetches enough to have `k` left."""
@@ -54,7 +67,7 @@ class LabelIndex:
             return found if self.shards.axis is None else best_of(found[0], found[1], k)
 
         specs = self.shards.split, WHOLE, *(self.shards.split for _ in more)
-        return self.shards.map(best, specs, WHOLE)(self.vectors, self.vectors.queries(hidden), *more)
+        return self.shards.map(best, specs, WHOLE)(self.vectors, self._queries(hidden), *more)
 
     def logits(self, hidden: jax.Array, ids: jax.Array | None = None) -> jax.Array:
         """Those of `ids` [rows, n], with -inf for `PAD`; or of all labels."""
@@ -80,9 +93,12 @@ class LabelIndex:
             else jnp.clip(self.labels - self.shards.index() * block, 0, block)
         )
 
+    def _queries(self, hidden: jax.Array) -> jax.Array:
+        return directions(hidden) if self.is_cosine else hidden.astype(jnp.float32)
+
     def _map(self, function: Callable[..., jax.Array], hidden: jax.Array, *more: Any) -> jax.Array:
         specs = self.shards.split, WHOLE, *(WHOLE for _ in more)
-        return self.shards.map(function, specs, WHOLE)(self.vectors, self.vectors.queries(hidden), *more)
+        return self.shards.map(function, specs, WHOLE)(self.vectors, self._queries(hidden), *more)
 
 
 @functools.partial(jax.jit, static_argnums=2)

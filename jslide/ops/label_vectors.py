@@ -25,11 +25,6 @@ class LabelVectors(NamedTuple):
     table: jax.Array  # [rows, width] float32 or bfloat16
     factors: jax.Array | None = None  # [rows] float32, from `cosine_factors`; None for a plain dot product
     bias: jax.Array | None = None  # [rows]
-    rounded: jax.Array | None = None  # `table` in bfloat16, which the kernel reads faster
-
-    def queries(self, hidden: jax.Array) -> jax.Array:
-        hidden = hidden.astype(jnp.float32)
-        return hidden if self.factors is None else directions(hidden)
 
 
 def directions(vectors: jax.Array) -> jax.Array:

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from jslide.config.keys import Config
+from jslide.config.keys import Config, Resolved
 from jslide.data.batches import batch_capacity
-from jslide.data.dataset import FEW_LABELS, SMALL_ROWS, Dataset, is_small
-from jslide.inference.neighbours import default_neighbours
+from jslide.data.dataset import FEW_LABELS, SMALL_ROWS, Dataset
+from jslide.loop.engine import LAUNCH_STEPS
 
 REFIT_SHARE = 0.02  # holding out more of the rows than this costs accuracy that a last pass on all wins back
-LAUNCH_STEPS = 8  # that a card is given at once in a long run, if no rebuild falls among them
-_RANKER_ROWS = 4000
+_RANKER_ROWS = 8000
 _LEAST_STEPS = 200  # so that tiny data is learned too
 _SPARSE_SHARE = 0.1
 _COMMON_ROWS, _SCARCE_ROWS = 30, 8  # for the mean label
-_WIDE_ROWS = 1 << 18  # of both tables, up to which a width of 1,024 keeps the model within 1 GiB
+_WIDE_BYTES = 185e6  # of both tables, as they are saved
 
 
 class _Choices:
@@ -30,10 +28,10 @@ class _Choices:
         self.config, self.chosen = config, dict[str, Any]()
         (self.rows, self.features), self.labels = data.features.shape, data.labels.shape[1]
         self.label_counts, uses = np.diff(data.labels.indptr), data.labels.nnz
-        self.has_label_text = data.label_features is not None
+        self.has_label_text, self.is_text = data.label_features is not None, data.words is not None
         is_own = config.sampler != "per_row"
         self.is_sparse = data.features.nnz < _SPARSE_SHARE * self.rows * self.features
-        self.is_small = is_own and is_small(data)
+        self.is_small = is_own and data.is_small
         self.has_common_labels = self.is_small and self.is_sparse and uses >= _COMMON_ROWS * self.labels
         self.has_scarce_labels = is_own and uses < min(1.5 * self.rows, _SCARCE_ROWS * self.labels)
         device = self.default("defaults_for", "cpu" if jax.default_backend() == "cpu" else "gpu")
@@ -46,19 +44,20 @@ class _Choices:
         return self.chosen.setdefault(key, value if given is None else given)
 
 
-def resolve(config: Config, data: Dataset) -> Config:
+def resolve(config: Config, data: Dataset) -> Resolved:
     """`config` with no setting of the model or its training left as None."""
     run = _Choices(config, data)
     config.check_sizes(run.features, run.labels)
-    run.default("neighbours", default_neighbours(data.features))
     for choose in (_network, _schedule, _sampler, _optimizer):
         choose(run)
-    return dataclasses.replace(config, **run.chosen)
+    return Resolved(**vars(config) | run.chosen)
 
 
 def _network(run: _Choices) -> None:
-    is_wide = run.labels > 10_000 and run.features + run.labels <= _WIDE_ROWS
-    run.default("hidden", (320 if run.is_lean else 1024 if is_wide else 512,))
+    narrow = 384 if run.is_text else 512  # words and subwords take a large table, and gain little from more
+    widths = (1024, 896, 768) if run.labels > 10_000 else ()
+    wide = next((width for width in widths if width * (run.features + run.labels) <= _WIDE_BYTES), narrow)
+    run.default("hidden", (320 if run.is_lean else wide,))
     # A true label must be able to outweigh all the others, whose sum grows with their number.
     scale = max(8.0, 5 + 0.95 * math.log(run.labels))
     run.default("scale", round(scale * (1.25 if run.has_common_labels else 1), 1))
@@ -66,6 +65,7 @@ def _network(run: _Choices) -> None:
     run.default("value_power", 0.5 if run.is_sparse and run.config.normalize else 1.0)
     run.default("dropout", 0.15 if run.is_lean else 0.2 if run.has_common_labels else 0.3)
     run.default("input_dropout", 0.0)
+    run.default("neighbours", 0)
     run.default("loss", "decoupled" if run.is_small else "softmax")
 
 

@@ -1,85 +1,143 @@
-"""Which rows are held out to fit the ranker on. Each fold takes a pass of training without its rows."""
+"""Which rows are held out, to validate on and to fit the reranker on. Near copies always stay together."""
 
 from __future__ import annotations
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.config import Config
-from jslide.io.matrices import column_counts
-from jslide.training.defaults import REFIT_SHARE, resolve
-from jslide.training.retraining import TrainingSet
-from jslide.training.validation import hold_out
+from jslide.components.reranker.reranker import LEAST_ROWS
+from jslide.config import Resolved
+from jslide.io.matrices import column_counts, row_sizes
+from jslide.storage.migrations.checkpoints import order_of_split_rule_1
+from jslide.training.defaults import REFIT_SHARE
 
-LEAST_ROWS = 500  # that have labels. With fewer, a ranker would learn mostly noise
+logger = logging.getLogger("jslide")
+
 _MOST_FOLDS = 5
-_RUN_ROWS, _LEAST_RUNS, _MORE_UNSEEN = 80, 50, 0.05
+_RUN_ROWS, _LEAST_RUNS, _MORE_DEPLETED = (80, 20, 5), 50, 0.05
 _HIDDEN_SHARE = 0.02  # of the rows, which leave a pass with the labels that it is not to see
 
 
 class Fold(NamedTuple):
     rows: np.ndarray  # to train on
     held: np.ndarray  # in a random order
+    units: np.ndarray  # for each of those, a number that it shares with the rows that it was held out with
 
 
-def folds_of(rows: TrainingSet, is_retraining: bool) -> tuple[list[Fold], bool]:
-    """Rows that an earlier model has seen cannot be held out, and a few new ones are no sample of all."""
-    labels, fresh = rows.data.labels, rows.fresh_rows
-    if not (rows.config.ranker and rows.rows) or (
-        is_retraining and (fresh is None or 2 * len(fresh) < labels.shape[0])
+class Splits(NamedTuple):
+    passes: list[np.ndarray]  # the rows of each pass of training. The last gives the model
+    folds: list[Fold]  # of the first passes, for the reranker
+    valid: np.ndarray | None  # rows that the first pass lacks
+
+
+def split(
+    labels: csr_matrix,
+    groups: np.ndarray,
+    among: np.ndarray,
+    config: Resolved,
+    cross_fits: bool,
+    hides_labels: bool,
+) -> Splits:
+    """Only rows `among` these are held out. `groups` has the first of each row's near copies."""
+    every = np.arange(labels.shape[0], dtype=np.int32)
+    among = among[~np.isin(groups[among], np.delete(groups, among))]
+    if cross_fits and (
+        planned := _folds(labels, groups, among[row_sizes(labels)[among] > 0], config, hides_labels)
     ):
-        return [], False
-    among = np.arange(labels.shape[0]) if fresh is None else fresh
-    hides_labels = rows.data.label_features is not None and not is_retraining
-    return plan_folds(labels, resolve(rows.config, rows.data), among, hides_labels)
+        folds, refits = planned
+        valid = folds[0].held[: config.valid_rows] if config.valid_rows else None
+        return Splits([fold.rows for fold in folds] + ([every] if refits else []), folds, valid)
+    if not config.valid_rows or config.valid:
+        return Splits([every], [], None)
+    held = hold_out(labels, groups, among, config.valid_rows, config.seed)
+    if not 4 * len(held) >= min(config.valid_rows, len(every) // 2) > 0:
+        logger.warning("Too few rows can be held out without losing a label, so nothing validates.")
+        return Splits([every], [], None)
+    rest = _without(groups, held)
+    return Splits([rest, every] if len(held) > REFIT_SHARE * len(every) else [rest], [], held)
 
 
-def plan_folds(
-    labels: csr_matrix, config: Config, among: np.ndarray, hides_labels: bool
-) -> tuple[list[Fold], bool]:
-    """Folds of the rows `among`, and whether a last pass must train on all rows.
+def hold_out(labels: csr_matrix, groups: np.ndarray, among: np.ndarray, wanted: int, seed: int) -> np.ndarray:
+    """About `wanted` random rows, sorted, or fewer if there are no more. Every label keeps a row in training."""
+    remaining, wanted, held = column_counts(labels), min(wanted, len(among) // 2), list[int]()
+    members = among[groups[among].argsort(kind="stable")]
+    bounds = np.flatnonzero(np.diff(groups[members], prepend=-1, append=-1))
+    # Where nearly every row has a label of its own, the search is given up.
+    for group in np.random.default_rng([seed, labels.shape[0]]).permutation(len(bounds) - 1)[: 100 * wanted]:
+        rows = members[bounds[group] : bounds[group + 1]].tolist()
+        own = np.concatenate([labels.indices[labels.indptr[row] : labels.indptr[row + 1]] for row in rows])
+        np.subtract.at(remaining, own, 1)
+        if len(own) and remaining[own].min() > 0 and len(rows) <= wanted:
+            held += rows
+        else:
+            np.add.at(remaining, own, 1)
+        if len(held) >= wanted:
+            break
+    return np.sort(np.array(held, np.int64))
+
+
+def _folds(
+    labels: csr_matrix, groups: np.ndarray, among: np.ndarray, config: Resolved, hides_labels: bool
+) -> tuple[list[Fold], bool] | None:
+    """And whether a last pass must train on all rows.
 
     Small data is cross-fitted, unless there is a pretrained encoder, which is trained only once.
     Held rows are a random sample, and so have labels that their pass never saw as often as new rows will.
     With `hides_labels`, some more labels lose all their rows, like those known only by their text.
     """
-    assert config.ranker_rows
-    rng, every = np.random.default_rng([config.seed, 1]), np.arange(labels.shape[0], dtype=np.int32)
-    among = among[np.diff(labels.indptr)[among] > 0]
-    if len(among) < LEAST_ROWS:
-        return [], False
-    size = min(
-        max(min(len(among) // _MOST_FOLDS, config.ranker_rows), config.valid_rows or 0), len(among) // 2
-    )
-    can_spare = size <= REFIT_SHARE * len(every) and not hides_labels  # if no label loses its last row
-    if can_spare and len(held := hold_out(labels, size, config.seed, among)) == size:
-        return [Fold(np.delete(every, held), rng.permutation(held))], False
+    if len(among) < LEAST_ROWS or len(np.unique(groups[among[: 1 << 16]])) < _LEAST_RUNS:
+        return None
+    rng, enough = np.random.default_rng([config.seed, 1]), min(len(among) // _MOST_FOLDS, config.ranker_rows)
+    size = min(max(enough, config.valid_rows), len(among) // 2)
+    can_spare = size <= REFIT_SHARE * labels.shape[0] and not hides_labels  # if no label loses its last row
+    if can_spare and len(held := hold_out(labels, groups, among, size, config.seed)) >= size:
+        return [Fold(_without(groups, held), held := rng.permutation(held), groups[held])], False
     count = 1 if config.encoder else min(-(-config.ranker_rows // size), len(among) // size)
-    order = _shuffled_in_runs(among, labels, size, rng)[: count * size]
-    folds = [Fold(np.delete(every, held), rng.permutation(held)) for held in order.reshape(count, size)]
-    return [_hiding(fold, labels, rng) for fold in folds] if hides_labels else folds, True
+    if config.split_rule == 1:
+        order, units = order_of_split_rule_1(among, labels, size, rng), groups
+    else:
+        order, units = _shuffled_in_runs(among, labels, groups, size, rng)
+    starts = np.flatnonzero(np.diff(groups[order], prepend=-1, append=-1))
+    cuts = np.unique(starts[starts.searchsorted(np.arange(1, count + 1) * size)])
+    cuts = cuts[(cuts < len(order)) | (len(cuts) > 1)]
+    helds = [rng.permutation(held) for held in np.split(order, cuts)[:-1]]
+    folds = [Fold(_without(groups, held), held, units[held]) for held in helds]
+    return (
+        ([_hiding(fold, labels, rng) for fold in folds] if hides_labels else folds, True) if folds else None
+    )
 
 
 def _shuffled_in_runs(
-    among: np.ndarray, labels: csr_matrix, size: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Adjacent rows often share a source, which new rows will not, so they stay together.
+    among: np.ndarray, labels: csr_matrix, groups: np.ndarray, size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """An order of the rows, and each row's run. Adjacent rows often share a source, which new rows will not.
 
-    In a file that is sorted by label, that would take all the rows of many labels, so there they are parted.
+    But where they share their labels, as in a sorted file, a long run would take much of what is known of those.
+    So the runs are the longest that deplete the held rows' labels about as little as single rows do.
     """
+    counts, ranks = column_counts(labels), np.unique(groups, return_inverse=True)[1]
 
-    def unseen_share(order: np.ndarray) -> float:
+    def shuffled(length: int) -> tuple[np.ndarray, np.ndarray, float]:
+        runs = ranks // length
+        order = among[np.lexsort((groups[among], rng.permutation(runs.max() + 1)[runs[among]]))]
         held = labels[order[:size]].indices
-        return float((np.bincount(held)[held] == np.bincount(labels.indices)[held]).mean())
+        return order, runs, float((np.bincount(held)[held] / counts[held]).mean())
 
-    runs = np.arange(len(among)) // max(1, min(_RUN_ROWS, size // _LEAST_RUNS))
-    together, apart = (
-        among[np.argsort(rng.permutation(runs[-1] + 1)[runs], kind="stable")],
-        rng.permutation(among),
-    )
-    return together if unseen_share(together) < unseen_share(apart) + _MORE_UNSEEN else apart
+    *apart, usual = shuffled(1)
+    for length in sorted({min(length, size // _LEAST_RUNS) for length in _RUN_ROWS} - {0, 1}, reverse=True):
+        order, runs, depleted = shuffled(length)
+        if depleted < usual + _MORE_DEPLETED:
+            return order, runs
+    return apart[0], apart[1]
+
+
+def _without(groups: np.ndarray, held: np.ndarray) -> np.ndarray:
+    is_held = np.zeros(len(groups), bool)
+    is_held[groups[held]] = True
+    return np.flatnonzero(~is_held[groups]).astype(np.int32)
 
 
 def _hiding(fold: Fold, labels: csr_matrix, rng: np.random.Generator) -> Fold:

@@ -1,4 +1,4 @@
-"""A job from the rows and labels that a caller holds in memory."""
+"""A run on the rows and labels that a caller holds in memory."""
 
 from __future__ import annotations
 
@@ -12,24 +12,21 @@ from scipy.sparse import csr_matrix
 
 from jslide.config.keys import Config
 from jslide.data import alignment, memory
-from jslide.data.dataset import Dataset, Featurized, take_rows
+from jslide.data.dataset import Dataset, Featurized
 from jslide.data.label_forms import check_rows, label_names
-from jslide.data.label_text import Meanings, with_meanings
+from jslide.data.label_text import Meanings
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError
-from jslide.inference.model import Model
-from jslide.inference.signals.label_text import label_features_of
 from jslide.io import values
 from jslide.io.arrays import as_features
 from jslide.io.label_texts import LabelTexts
 from jslide.io.matrices import with_width
-from jslide.saved.folder import read_model
-from jslide.saved.parts import Saved
-from jslide.training.inheriting import earlier_reading, like_earlier
-from jslide.training.job import Job
+from jslide.model.model import Model, load
+from jslide.training.inputs import base_reading, like_base, prepared
+from jslide.training.run import Run
 
 
-def make_job(
+def run_in_memory(
     settings: Mapping[str, Any],
     X: Any,
     labels: csr_matrix,
@@ -37,14 +34,12 @@ def make_job(
     weights: np.ndarray | None,
     label_text: Any,
     init_from: Any,
-) -> Job:
+) -> Run:
     """The arguments are `SlideClassifier`'s. `names` are those of the columns of `labels`."""
-    earlier, X = _earlier(init_from), list(X) if isinstance(X, Iterator) else X
+    base, X = _base(init_from), list(X) if isinstance(X, Iterator) else X
     config, meanings = Config.from_settings(settings), _meanings(label_text)
-    config = like_earlier(earlier, config, settings, "init_from")
-    options, grow = (
-        (earlier_reading(earlier, config, settings), earlier.schema) if earlier else (config, None)
-    )
+    config = like_base(base, config, settings, "init_from")
+    options, grow = (base_reading(base, config, settings), base.schema) if base else (config, None)
     if memory.holds_text(X, options):
         rows, schema = memory.fit_features(X, options, grow)
         features = rows.features
@@ -61,26 +56,25 @@ def make_job(
         if grow
         else (labels, replace(schema, labels=labels.shape[1], label_names=names))
     )
-    data = Dataset(with_width(features, schema.features), labels, row_ids=rows.row_ids, texts=rows.texts)
+    data = replace(Dataset.of(rows, labels), features=with_width(features, schema.features), weights=weights)
     if weights is not None and not weights.all():
-        data, weights = take_rows(data, np.flatnonzero(weights)), weights[weights > 0]
+        data = data.take(np.flatnonzero(weights))
     if not data.labels.nnz:
         raise DataError("no row of y has a label, so there is nothing to learn.")
     if isinstance(meanings, str):  # a model without label text stays so
         meanings = config.label_text if meanings == "auto" else meanings
         config = replace(config, label_text=meanings)
-    data, schema = with_meanings(data, schema, meanings, label_features_of(earlier) if earlier else None)
-    return Job(config, data, schema, row_weights=weights, earlier=earlier)
+    return Run(*prepared(config, data, schema, meanings, base), base=base)
 
 
-def _earlier(init_from: Any) -> Saved | None:
+def _base(init_from: Any) -> Model | None:
     if isinstance(init_from, str | os.PathLike):
-        return read_model(init_from)
+        return load(init_from)
     if not isinstance(init_from, Model | None):
         raise ConfigError(
             f"init_from must be a fitted classifier, a Model or a folder; got {init_from!r:.60}."
         )
-    return init_from.__getstate__() if init_from else None
+    return init_from
 
 
 def _meanings(label_text: Any) -> Meanings:

@@ -19,16 +19,16 @@ from jslide.config import Config
 from jslide.errors import ConfigError, DataError
 from jslide.io.arrays import as_features, as_label_matrix
 from jslide.io.atomic import claimed
+from jslide.loop import memory, resuming
+from jslide.loop.engine import Engine, Schedule
+from jslide.loop.feed import Examples
+from jslide.loop.loop import Loop, Resumable
+from jslide.loop.pauses import stop_requests
+from jslide.loop.report import Report
 from jslide.nn.head import SampledHead
 from jslide.nn.network import Network
 from jslide.ops.shards import make_mesh
-from jslide.saved import run_folder
-from jslide.training import memory, resuming
-from jslide.training.engine import Engine
-from jslide.training.feed import Examples
-from jslide.training.loop import Loop, Task
-from jslide.training.pauses import stop_requests
-from jslide.training.report import Report
+from jslide.storage import run_folder
 
 
 def train_model(
@@ -94,6 +94,7 @@ def train_model(
     facts: dict[str, Any] = {
         "sources": {name: _describe(each) for name, each in sources.items()},
         "unset": [],
+        "settings": config.settings(),
     }
     if resume and not out:
         raise ConfigError("resume needs out, the folder of the run.")
@@ -108,16 +109,25 @@ def train_model(
     if devices:
         network.shard(make_mesh(devices))
     wanted = 4 * sum(8 * x.nnz if issparse(x) else x.nbytes for x in jax.tree.leaves(examples))
-    engine = Engine(network, optimizer, examples, config, wanted < memory.free_bytes(head.shards, wanted))
+    periods = (rebuild_steps * batch_size,) * 2
+    steps = Schedule(
+        config.epochs or epochs,
+        config.batch_size or batch_size,
+        1.0,
+        schedule,
+        config.seed,
+        patience,
+        *periods,
+    )
+    engine = Engine(network, optimizer, examples, steps, wanted < memory.free_bytes(head.shards, wanted))
     try:
         with contextlib.ExitStack() as stack:
             should_stop = stack.enter_context(stop_requests()) if out else lambda: False
             if out and jax.process_index() == 0:
                 stack.enter_context(claimed(out))
-            task = Task(
-                config, lambda _: network, examples, facts.copy, held, None, None, out, resume, should_stop
-            )
-            loop = Loop(task, engine, Report(out, "pass resume=True"), began)
+            resumable = Resumable(out, resume, checkpoint_seconds, should_stop, facts.copy)
+            report = Report(config, out, "pass resume=True")
+            loop = Loop(engine, lambda _: network, report, resumable, began, valid=held)
             nnx.update(network, nnx.state(loop.run()))
     finally:
         if engine.leaves:  # it was stopped, and the steps have taken the modules' own arrays

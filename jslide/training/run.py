@@ -1,131 +1,294 @@
-"""A whole run on files that have been read: train, score, and fill the output folder."""
+"""From a data set and a config to a model. The train command and the estimator both come this way."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.sparse import csr_matrix
 
-from jslide.config.keys import KEYS
-from jslide.data.dataset import take_rows
+from jslide.components.network import budget
+from jslide.components.network.architecture import Architecture
+from jslide.components.network.fit import averaged, new_network, trained
+from jslide.components.network.network import SparseNetwork
+from jslide.components.pretrained.encoder import PretrainedEncoder
+from jslide.components.pretrained.fit import Finetuning
+from jslide.components.pretrained.plan import EncoderPlan
+from jslide.components.reranker.reranker import LEAST_ROWS
+from jslide.config import Config, Resolved
+from jslide.data.batches import network_inputs
+from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
-from jslide.errors import ConfigError, InputError
-from jslide.inference.metrics import evaluate
-from jslide.inference.model import Model, from_saved
-from jslide.inference.neighbours import kept_rows
-from jslide.io.atomic import write_file
-from jslide.io.matrices import column_counts
-from jslide.saved import run_folder
-from jslide.saved.folder import has_model
-from jslide.saved.parts import Saved
-from jslide.training import picture
-from jslide.training.job import Job
-from jslide.training.pauses import stop_requests
-from jslide.training.progress import Progress
-from jslide.training.report import Report
-from jslide.training.resuming import describe_data, inherit_settings
-from jslide.training.stages import train
+from jslide.errors import ConfigError
+from jslide.io.matrices import row_sizes
+from jslide.loop import resuming
+from jslide.loop.checkpoints import read_carried
+from jslide.loop.engine import Engine, Schedule
+from jslide.loop.feed import Examples
+from jslide.loop.loop import Loop, Resumable
+from jslide.loop.progress import Progress
+from jslide.loop.report import ENCODER_MARK, Report
+from jslide.lsh.full import FullSampler
+from jslide.model.model import Model
+from jslide.nn.network import Network
+from jslide.ops import processes
+from jslide.ops.backend import runnable, use_backend
+from jslide.scoring.component import Component
+from jslide.training.defaults import resolve
+from jslide.training.folds import Splits
+from jslide.training.retraining import TrainingSet, training_set
+from jslide.training.second_stage import SecondStage
 
 logger = logging.getLogger("jslide")
 
-_SCORED_ROWS = 10_000  # of the training set, when there is nothing else to score
+_ENCODER_VALID_ROWS = 1000  # of those held out for the reranker
 
 
-def run(job: Job, exclude: csr_matrix | None) -> dict[str, Any]:
-    """The final metrics, what they were scored on, and the seconds of each stage."""
-    assert job.out
-    with stop_requests() as should_stop:
-        model, progress = train(dataclasses.replace(job, should_stop=should_stop), Report(job.out))
-        began = time.perf_counter()
-        with ThreadPoolExecutor(2) as pool:
-            saving = pool.submit(_save, model, job.out)
-            if jax.process_index() == 0 and progress.history:
-                pool.submit(_draw, progress, model, job.out / run_folder.PICTURE, saving)
-            if jax.process_count() > 1:  # every process must start its programs in the same order
-                saving.result()
-            result = _score(model, job, exclude, progress)
-            scored = time.perf_counter()
-            saving.result()
-    if jax.process_index() == 0:
-        run_folder.remove_checkpoints(job.out)
-    logger.info(f"Saved the model in {job.out}.")
-    last = progress.history[-1] if progress.history else {"epoch": 0}
-    if "trimmed_negatives" in last:
-        result["trimmed_negatives"] = last["trimmed_negatives"]
-    seconds = {**progress.seconds, "test": scored - began, "save": time.perf_counter() - scored}
-    return (
-        result | {"epochs": last["epoch"]} | {f"{part}_seconds": round(s, 3) for part, s in seconds.items()}
-    )
+class Trained(NamedTuple):
+    model: Model
+    progress: Progress
+    held_out: dict[str, Any] | None  # the metrics of the rows that fitted the reranker, each as if it had not
 
 
-def rescore(job: Job, saved: Saved, exclude: csr_matrix | None) -> dict[str, Any]:
-    """For resuming a run that had finished."""
-    assert job.out
-    model = from_saved(saved)
-    _, changes = inherit_settings(job.config, model.settings, unset=KEYS)
-    counts = column_counts(job.data.labels)
-    if trained_on := saved.part("sources"):
-        is_same = trained_on.config == job.sources
-    elif job.earlier:  # rehearsed rows were counted too
-        is_same = counts.shape == model.label_counts.shape and bool((counts <= model.label_counts).all())
-    elif kept := kept_rows(saved):
-        is_text = job.schema.featurizer is not None
-        is_same = describe_data(kept, is_text) == describe_data(job.data, is_text)
-    else:
-        is_same = np.array_equal(counts, model.label_counts)
-    if not (is_same and _names(model.schema) == _names(job.schema)):
-        changes.insert(0, "other training data")
-    if changes:
-        raise ConfigError(
-            f"the run in {job.out} has finished, with {'; '.join(changes)}. "
-            "To train it further, use --init-from and another --out."
-        )
-    logger.info(f"The run in {job.out} has finished already.")
-    return _score(model, job, exclude, None)
+@dataclass(frozen=True)
+class Run:
+    """What to train on, and what to do along the way."""
 
+    config: Config
+    data: Dataset
+    schema: Schema
+    valid: Dataset | None = None
+    test: Dataset | None = None  # scored after each epoch if the config asks. It never picks weights
+    base: Model | None = None  # to start from. Its features and labels are the first of this run's
+    out: Path | None = None  # for checkpoints and records
+    resume: bool = False
+    should_stop: Callable[[], bool] = lambda: (
+        False
+    )  # if so, it saves a checkpoint and raises KeyboardInterrupt
 
-def _names(schema: Schema) -> tuple[list[str], list[str]]:
-    return list(schema.label_names or ()), list(schema.featurizer.vocabulary if schema.featurizer else ())
+    def train(self) -> Trained:
+        backend = runnable(self.config.backend)
+        with use_backend(backend) if backend != "auto" else contextlib.nullcontext():
+            return self._train()
 
-
-def _score(model: Model, job: Job, exclude: csr_matrix | None, progress: Progress | None) -> dict[str, Any]:
-    if job.test:
-        return {**evaluate(model, job.test, exclude=exclude), "scored": "test"}
-    if job.valid:
-        return {**evaluate(model, job.valid), "scored": "validation"}
-    if progress and progress.best_epoch:
-        line = progress.history[progress.best_epoch - 1]
-        scores = {
-            key.removeprefix("valid_"): value for key, value in line.items() if key.startswith("valid_")
+    @functools.cached_property
+    def sources(self) -> dict[str, str]:
+        """What tells this run's inputs from any others. It is part of the checkpoints' format."""
+        start, is_text = "absent", self.schema.featurizer is not None
+        if self.base and self._base_network:
+            first = np.ascontiguousarray(self._base_network.biases[0], "<f4")
+            start = f"a model of {self.base.training_rows} rows (checksum {zlib.crc32(first.data):08x})"
+        return {
+            "training data": resuming.describe_data(self.data, is_text),
+            "validation data": resuming.describe_data(self.valid, is_text),
+            "label text": resuming.describe_label_text(self.data.label_features, is_text),
+            "naming": resuming.describe_names(self.schema),
+            "init_from": start,
         }
-        return {**scores, "scored": "validation rows held out of the training file"}
-    if not model.training_rows:
-        return {"scored": "nothing"}
-    rows = np.random.default_rng(0).permutation(job.data.labels.shape[0])[:_SCORED_ROWS]
-    logger.warning(
-        "With no --test, the scores are of training rows. They overstate the accuracy on new ones."
+
+    def _train(self) -> Trained:
+        began, given = time.perf_counter(), self.config
+        if jax.process_count() > 1:
+            self._check_alike()
+        if self.resume and self.out:
+            given = resuming.resumed_config(given, self.out)
+            resuming.check_sources(self.out, self.sources)
+        rows = training_set(given, self.data, self.schema, self.base)
+        if not rows.rows:
+            return self._encoder_alone(self._plan_encoder(given, Splits([rows.unseen], [], None)), rows)
+        config, done = resolve(given, rows.data), self._recorded.get("progress", {}).get("fold", 0)
+        with SecondStage(config, self.schema, rows, self.valid, self.base, done) as second:
+            plan = self._plan_encoder(given, second.splits) if config.encoder else None
+            if plan and not second.splits.folds:  # with no reranker to join them, a network would go unused
+                return self._encoder_alone(plan, rows)
+            return self._train_network(
+                resolve(plan.config, rows.data) if plan else config, rows, plan, second, began
+            )
+
+    def _train_network(
+        self, config: Resolved, rows: TrainingSet, plan: EncoderPlan | None, second: SecondStage, began: float
+    ) -> Trained:
+        architecture, engine = start_engine(config, rows.data, self.schema)
+        if self.out:
+            budget.check_disk(architecture, rows.data, config, self.out, plan.model_bytes if plan else 0)
+        report, resumable = Report(config, self.out), self._resumable(config)
+        passes, folds, held = second.splits
+        _ = self.out and self.sources  # now, while the step compiles
+        if plan:
+            second.pretrained, arrays, tuning = self._tune_encoder(plan, config, second.splits, report)
+            resumable = self._resumable(config, encoder=dataclasses.asdict(tuning))
+            resumable = resumable._replace(resume=bool(self._recorded.get("encoder")), carried=arrays)
+            began = time.perf_counter()
+
+        def after_pass(network: Network, number: int) -> dict[str, np.ndarray]:
+            return second.shortlists(number, self._finished(network, config, rows, passes[number]))
+
+        loop = Loop(
+            engine,
+            functools.partial(new_network, architecture, config, rows.data, base=self._base_network),
+            report,
+            resumable,
+            began,
+            passes=passes,
+            valid=examples_of(self.valid, config, self.schema)
+            if self.valid
+            else None
+            if held is None
+            else engine.data.take(held),
+            test=examples_of(self.test, config, self.schema)
+            if self.test and config.test_each_epoch
+            else None,
+            after_pass=after_pass if folds else None,
+        )
+        logger.info(_describe(config, rows.data, engine))
+        network = loop.run()
+        with loop.clock("ranker"):
+            model = self._model(self._finished(network, config, rows, passes[-1]), config, rows)
+            del network
+            model, held_out = second.finish(model, loop.results)
+        if plan:
+            loop.progress.seconds["encoder"] = sum(tuning.seconds.values())
+        return Trained(model, loop.progress, held_out)
+
+    def _finished(
+        self, network: Network, config: Resolved, rows: TrainingSet, trained_on: np.ndarray
+    ) -> SparseNetwork:
+        counts = rows.data.label_weights(trained_on)
+        if not (self._base_network and rows.base_share):
+            return trained(network, config, counts, config.saved_dtype)
+        logger.info(f"The base model kept no rows, so its weights are averaged in, at {rows.base_share:.0%}.")
+        result = averaged(
+            trained(network, config, counts, config.weights_dtype), self._base_network, rows.base_share
+        )
+        result = dataclasses.replace(result, counts=(counts + rows.absent_counts).astype(np.float32))
+        return result if config.full_precision else result.compact()
+
+    def _model(self, encoder: Component, config: Config, rows: TrainingSet) -> Model:
+        return Model(
+            self.schema,
+            dataclasses.replace(config, devices=None).settings(),
+            {encoder.kind: encoder},
+            rows.label_counts(),
+            rows.rows,
+            most_labels=int(row_sizes(rows.data.labels).max(initial=0)) if config.ranker else 0,
+            sources=self.sources if self.out else {},
+        )
+
+    def _plan_encoder(self, config: Config, splits: Splits) -> EncoderPlan:
+        if self.data.texts is None:
+            raise ConfigError(
+                "a pretrained encoder reads text, but the rows are numbered features. Leave it unset."
+            )
+        if not splits.folds and (columns := list(self.schema.options.fields)):
+            raise ConfigError(
+                f"with no reranker the encoder is all that predicts, and it cannot read {columns}. Leave those "
+                f"columns out, or train with a reranker, which takes {LEAST_ROWS} labelled rows."
+            )
+        return EncoderPlan.of(
+            config, self.data, splits.passes[0] if splits.folds else np.arange(len(self.data.texts))
+        )
+
+    def _encoder_alone(self, plan: EncoderPlan, rows: TrainingSet) -> Trained:
+        report = Report(plan.config, self.out)
+        encoder, _, progress = self._tune_encoder(plan, plan.config, Splits([], [], None), report)
+        return Trained(self._model(encoder, plan.config, rows), progress, None)
+
+    def _tune_encoder(
+        self, plan: EncoderPlan, config: Config, splits: Splits, report: Report
+    ) -> tuple[PretrainedEncoder, dict[str, np.ndarray], Progress]:
+        """It comes first, and later checkpoints keep its arrays. `config` is the whole run's."""
+        began, tuning, own_report = time.perf_counter(), Finetuning(plan), report.for_encoder()
+        if self.out and (finished := self._recorded.get("encoder")):
+            arrays, progress = read_carried(self.out), Progress(**finished)
+        elif config.finetune:
+            held = self.valid or (
+                self.data.take(splits.folds[0].held[:_ENCODER_VALID_ROWS]) if splits.folds else None
+            )
+            valid = tuning.with_tokens(examples_of(held, config, self.schema), held) if held else None
+            resumable = self._resumable(config, encoder=None)
+            arrays, progress = tuning.train(
+                examples_of(self.data, config, self.schema), valid, own_report, resumable
+            )
+        else:
+            with own_report.training(progress := Progress(0, 0)):
+                arrays = tuning.frozen()
+            progress.seconds["train"] = time.perf_counter() - began
+        report.earlier = [ENCODER_MARK | line for line in progress.history]
+        tuned = plan.pretrained._replace(weights={name: arrays[name] for name in plan.pretrained.weights})
+        encoder = PretrainedEncoder.of(tuned, arrays["label_table"], self.data.label_weights(plan.rows))
+        return encoder if config.full_precision else encoder.compact(), arrays, progress
+
+    def _resumable(self, config: Config, **facts: Any) -> Resumable:
+        def all_facts() -> dict[str, Any]:
+            return {"settings": config.settings(), "sources": self.sources, "unset": unset, **facts}
+
+        unset = self._recorded["unset"]
+        return Resumable(self.out, self.resume, config.checkpoint_seconds, self.should_stop, all_facts)
+
+    @functools.cached_property
+    def _recorded(self) -> dict[str, Any]:
+        """The facts of the checkpoint that it resumes. A later command may set what it left unset."""
+        return (
+            resuming.read_facts(self.out)
+            if self.resume and self.out
+            else {"unset": resuming.unset_keys(self.config)}
+        )
+
+    @property
+    def _base_network(self) -> SparseNetwork | None:
+        network = self.base and self.base.components["network"]
+        return network if isinstance(network, SparseNetwork) else None
+
+    def _check_alike(self) -> None:
+        """Processes that differ would wait for each other for ever, or train one model on two numberings."""
+        free = resuming.FREE_KEYS - {"devices", "data_on_device"}
+        facts = {key: value for key, value in self.config.settings().items() if key not in free}
+        first, *others = processes.exchange(facts | self.sources | {"having a checkpoint": self.resume})
+        if names := [name for name in first if any(other[name] != first[name] for other in others)]:
+            raise ConfigError(
+                f"the processes differ in {', '.join(names)}. Give each the same command and the same files, "
+                "with an --out that they all share."
+            )
+
+
+def start_engine(
+    config: Resolved, data: Dataset, schema: Schema | None = None
+) -> tuple[Architecture, Engine]:
+    """Checks the memory, and starts to compile."""
+    architecture = Architecture.of(config, data)
+    resident, examples = budget.check(architecture, data, config), examples_of(data, config, schema)
+    schedule = Schedule(
+        config.epochs,
+        config.batch_size,
+        config.learning_rate,
+        config.schedule,
+        config.seed,
+        config.patience,
+        config.rebuild_rows,
+        config.reshuffle_rows,
     )
-    return {**evaluate(model, take_rows(job.data, rows)), "scored": "training rows"}
+    return architecture, Engine(architecture.shapes(), architecture.optimizer(), examples, schedule, resident)
 
 
-def _save(model: Model, out: Path) -> None:
-    replaces = has_model(out)
-    model.save(out, overwrite=True)
-    if replaces and jax.process_index() == 0:
-        run_folder.replace_records(out)
+def examples_of(data: Dataset, config: Config, schema: Schema | None) -> Examples:
+    own = schema.own_labels(data.row_ids) if schema else None
+    inputs = network_inputs(data.features, config.value_power or 1.0, config.normalize)
+    return Examples(inputs, data.weighted_labels(), None if own is None else own[:, None])
 
 
-def _draw(progress: Progress, model: Model, path: Path, saving: Future[None]) -> None:
-    try:
-        png = picture.draw(progress.history, model.precision_curve)
-        if not saving.exception():
-            write_file(path, [png])
-    except (OSError, InputError) as error:  # never worth a finished run
-        logger.warning(f"Cannot draw {path}: {error}")
+def _describe(config: Resolved, data: Dataset, engine: Engine) -> str:
+    sampling = "all" if isinstance(engine.network.head.sampler, FullSampler) else f"{config.active_labels:,}"
+    return (
+        f"Training {data.labels.shape[1]:,} labels ({sampling} active) on {data.features.shape[1]:,} "
+        f"features, hidden {list(config.hidden)}, batch {engine.trainer.layout.size}, on "
+        f"{engine.shards.count} x {jax.local_devices()[0].device_kind} with the {engine.backend} back end."
+    )

@@ -87,7 +87,7 @@ print(jax.jit(seven)())
 )
 def test_an_unused_card_is_pointed_out(monkeypatch, caplog, card, platform, given, warned):
     monkeypatch.setattr(os, "environ", given)
-    monkeypatch.setattr(jax_setup, "has_nvidia_card", lambda: card)
+    monkeypatch.setattr(jax_setup, "has_nvidia_gpu", lambda: card)
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     jax_setup.warn_if_gpu_unused()
     assert ("NVIDIA card" in caplog.text) == warned

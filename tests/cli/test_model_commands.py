@@ -15,12 +15,12 @@ from jslide.cli import model_options as model_command
 from jslide.data.schema import Schema
 from jslide.data.synthetic import make_synthetic, write_xmc
 from jslide.errors import ConfigError, DataError, InputError
-from jslide.inference import metrics
-from jslide.inference.model import Model, load
-from jslide.saved.format_1 import Architecture
+from jslide.model import evaluation as metrics
+from jslide.model.model import Model, load
+from tests.stored import Shape
 
 ROOT = Path(__file__).parents[2]
-TEXT_MODEL = str(ROOT / "tests" / "saved" / "formats" / "format-1")
+TEXT_MODEL = str(ROOT / "tests" / "storage" / "formats" / "format-1")
 DATA = make_synthetic(13, 41, 301)
 
 
@@ -29,7 +29,7 @@ def in_own_folder(tmp_path, monkeypatch):
     """It has a model and test.txt. The settings of this process's JAX are left alone."""
     monkeypatch.setattr(model_command, "prepare_jax", lambda cache: None)
     monkeypatch.chdir(tmp_path)
-    net, rng = Architecture(41, 301, (16,)), np.random.default_rng(0)
+    net, rng = Shape(41, 301, (16,)), np.random.default_rng(0)
     weights = {name: rng.normal(size=shape).astype(np.float32) for name, shape in net.shapes().items()}
     Model(net, weights, Schema(41, 301), rng.integers(9, size=301), 500, {}).save("model")
     write_xmc(DATA, "test.txt")

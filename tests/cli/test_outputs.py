@@ -21,7 +21,7 @@ TRAIN = "--train rows.csv --out out --overwrite --set hidden=8 epochs=2"
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch, quiet_command):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "tests/saved/formats/format-1", "model")
+    shutil.copytree(ROOT / "tests/storage/formats/format-1", "model")
     Path("rows.csv").write_text("text,label\n" + "red apple,a\ngreen pear,b\n" * 600)
     Path("gone.txt").write_text(jslide.load("model").label_names[0])
 
@@ -110,7 +110,7 @@ def test_a_model_and_its_records_are_replaced_together(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left")
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="No space"):
-        patch.setattr("jslide.saved.folder.write_manifest", full)
+        patch.setattr("jslide.storage.folder.write_manifest", full)
         train.main([*TRAIN.split(), "seed=5"])
     assert before.items() <= contents("out").items()
 

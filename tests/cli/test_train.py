@@ -40,7 +40,7 @@ def in_own_folder(tmp_path, monkeypatch, caplog):
 @pytest.fixture(autouse=True)
 def drawn(monkeypatch):
     """Drawing takes longer than these runs. One test undoes this."""
-    from jslide.training import picture
+    from jslide.loop import picture
 
     draw = picture.draw
     monkeypatch.setattr(picture, "draw", lambda *_: b"")

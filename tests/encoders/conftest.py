@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from jslide.io.bert_weights import weight_shapes
-from jslide.io.pretrained import Pretrained, write_sentence_transformer
+from jslide.components.pretrained.bert_weights import weight_shapes
+from jslide.components.pretrained.files import Pretrained, write_sentence_transformer
 
 WORDS = [f"{a}{b}{c}" for a in "bdfgkl" for b in "aeiou" for c in "mnprst"]
 SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]"]

@@ -12,22 +12,22 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_matrix
 
+from jslide.components.pretrained.embedding import embed
+from jslide.components.pretrained.files import read_pretrained
+from jslide.components.pretrained.hub import find_files
+from jslide.components.pretrained.plan import EncoderPlan
+from jslide.components.pretrained.tokens import tokenizer_of
+from jslide.components.pretrained.transformer import Transformer
 from jslide.config import Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, InputError
-from jslide.inference.device.embedding import embed
-from jslide.io.hub import find_files
-from jslide.io.pretrained import read_pretrained
-from jslide.nn.network import module_of
-from jslide.saved.transformer import tokenizer_of, transformer_part, with_cut_off
-from jslide.training.encoder_plan import EncoderPlan
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
 
 def vectors_of(name, texts):
     pretrained = read_pretrained(name)
-    return embed(module_of(transformer_part(pretrained), None), tokenizer_of(pretrained).encode(texts)[0])
+    return embed(Transformer.of(*pretrained[:2], None), tokenizer_of(pretrained).encode(texts)[0])
 
 
 @pytest.mark.parametrize("case", REFERENCE["tiny"], ids=lambda case: case["options"]["architecture"])
@@ -47,7 +47,7 @@ def test_minilm_gives_the_reference_s_vectors():
 def test_a_long_text_is_cut_before_its_closing_token_and_counted(
     block_tokens, make_encoder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("jslide.data.tokens._BLOCK_TOKENS", block_tokens)
+    monkeypatch.setattr("jslide.components.pretrained.tokens._BLOCK_TOKENS", block_tokens)
     pretrained = read_pretrained(make_encoder(tmp_path))
     tokens, cut = tokenizer_of(with_cut_off(pretrained, 4)).encode(["bam ban bap", "bam bam", "", "\ud800"])
     rows = [row.tolist() for row in np.split(tokens.indices, tokens.indptr[1:-1])]

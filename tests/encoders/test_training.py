@@ -12,20 +12,19 @@ import pytest
 
 import jslide
 from jslide.cli import evaluate, export, predict, train
-from jslide.inference.device.embedding import embed
-from jslide.io.pretrained import read_pretrained
-from jslide.nn.network import module_of
-from jslide.saved.folder import read_model
-from jslide.saved.transformer import tokenizer_of, transformer_part
-from jslide.training import pauses
-from jslide.training.feed import Feeder
-from jslide.training.finetuning import Finetuning
+from jslide.components.pretrained.embedding import embed
+from jslide.components.pretrained.files import read_pretrained
+from jslide.components.pretrained.fit import Finetuning
+from jslide.components.pretrained.tokens import tokenizer_of
+from jslide.components.pretrained.transformer import Transformer
+from jslide.loop import pauses
+from jslide.loop.feed import Feeder
 from tests import stored
 
 LABELS = 150
 RUN = (
     "--train train.jsonl --test test.jsonl --label-text labels.csv --set encoder=tiny hidden=16 epochs=3 "
-    "batch_size=16 learning_rate=0.03 encoder_learning_rate=0.003 mining=tables"
+    "batch_size=16 learning_rate=0.03 encoder_learning_rate=0.003 mining=tables neighbours=9"
 )
 
 
@@ -33,7 +32,7 @@ def run(command, line):
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(out := io.StringIO()):
         for module in ("train", "model_options"):
             patch.setattr(f"jslide.cli.{module}.prepare_jax", lambda cache: None)
-        patch.setattr("jslide.training.picture.draw", lambda *_: None)
+        patch.setattr("jslide.loop.picture.draw", lambda *_: None)
         command.main(line.split())
     return json.loads(out.getvalue()) if command in (train, evaluate) else out.getvalue().splitlines()
 
@@ -97,19 +96,23 @@ def test_each_epoch_mines_two_new_wrong_labels_a_row(tuned, minings):
 @pytest.fixture(scope="module")
 def zero_shot(folder):
     with contextlib.chdir(folder):
-        return run(train, "--label-text labels.csv --test test.jsonl --out zero --set encoder=tiny")
+        return run(
+            train,
+            "--label-text labels.csv --test test.jsonl --out zero --set encoder=tiny full_precision=true",
+        )
 
 
 def vectors_of(name, texts):
     pretrained = read_pretrained(name)
-    return embed(module_of(transformer_part(pretrained), None), tokenizer_of(pretrained).encode(texts)[0])
+    return embed(Transformer.of(*pretrained[:2], None), tokenizer_of(pretrained).encode(texts)[0])
 
 
 def test_fine_tuning_improves_the_encoder_and_the_ranker_joins_it(tuned, zero_shot):
     alone = run(evaluate, "tuned test.jsonl --set ranker=false")
     assert zero_shot["p@1"] + 20 < alone["p@1"] <= tuned["p@1"] and tuned["p@1"] > 95
-    assert {"encoder", "encoder_neighbours"} < set(read_model("tuned").needed("ranker").config["signals"])
-    assert run(evaluate, "tuned test.jsonl --set neighbours=0")["p@1"] > 95
+    assert {"pretrained", "encoder_neighbours"} < jslide.load("tuned").rerankers[0].kinds
+    without = run(evaluate, "tuned test.jsonl --set neighbours=0")
+    assert without["p@1"] > 95 and without["ece@5"] < 3 and without["threshold"] != tuned["threshold"]
     lines = map(json.loads, Path("tuned/metrics.jsonl").read_text().splitlines())
     assert [line["epoch"] for line in lines if line.get("stage") == "encoder"] == [1, 2, 3]
 
@@ -155,10 +158,7 @@ def test_a_run_that_is_stopped_in_each_stage_resumes_to_the_same_model(tuned, mo
             run(train, f"{RUN} --out stopped --resume")
         stages += [(path / "encoder.npz").exists() for path in Path("stopped").glob("checkpoints/*")]
     assert stages == [False, True]
-    for part, again in zip(read_model("tuned").parts, read_model("stopped").parts, strict=True):
-        assert all(np.array_equal(array, again.arrays[name]) for name, array in part.arrays.items()), (
-            part.kind
-        )
+    np.testing.assert_equal(*(stored.arrays_of(jslide.load(name)) for name in ("tuned", "stopped")))
 
 
 def test_each_epoch_feeds_new_groups_of_rows_side_by_side(tuned, shuffles):
@@ -184,7 +184,8 @@ def test_the_estimator_learns_from_few_rows_with_no_label_text(folder, words, ca
     classifier = jslide.SlideClassifier(encoder=folder / "tiny", settings={"finetune": finetune}).fit(X, y)
     assert classifier.predict(words[:4]).tolist() == y[:4]
     assert (
-        read_pretrained("tiny").weights["up_kernel"] != stored.weights_of(classifier.model_)["up_kernel"]
+        read_pretrained("tiny").weights["up_kernel"]
+        != classifier.model_.components["pretrained"].weights["up_kernel"]
     ).any() == finetune
     assert (
         "On this CPU, the encoder will take about" in caplog.text and "cuts 0.0% of the rows" in caplog.text
@@ -192,14 +193,14 @@ def test_the_estimator_learns_from_few_rows_with_no_label_text(folder, words, ca
 
 
 def test_the_batch_is_halved_until_it_fits(monkeypatch):
+    from jslide.components.pretrained.plan import EncoderPlan
     from jslide.config import Config
     from jslide.data.sources import read_training
-    from jslide.training.encoder_plan import EncoderPlan
 
     config = Config(encoder="tiny", batch_size=256)
     data = read_training("train.jsonl", config)[0]
     needed = EncoderPlan.of(config, data, np.arange(800))._needed_bytes()
-    monkeypatch.setattr("jslide.training.memory.free_bytes", lambda *_: needed - 1)
+    monkeypatch.setattr("jslide.loop.memory.free_bytes", lambda *_: needed - 1)
     assert EncoderPlan.of(config, data, np.arange(800)).batch_size == 128
     with pytest.raises(jslide.ConfigError, match="Lower encoder_batch_size"):
         EncoderPlan.of(Config(encoder="tiny", encoder_batch_size=256), data, np.arange(800))

@@ -12,10 +12,14 @@ from jslide.ops.top_k import best_labels
 from jslide.ops.triton import top_k as kernel
 
 
+def queries_of(hidden, vectors):
+    return hidden if vectors.factors is None else label_vectors.directions(hidden)
+
+
 def top_k(hidden, table, k, bias=None, scale=None, labels=None):
     table, factors = jnp.asarray(table), scale and label_vectors.cosine_factors(table, scale)
     vectors = label_vectors.LabelVectors(table, factors, None if bias is None else jnp.asarray(bias))
-    return best_labels(vectors.queries(hidden), vectors, k, len(table) if labels is None else labels)
+    return best_labels(queries_of(hidden, vectors), vectors, k, len(table) if labels is None else labels)
 
 
 def draw(rows, labels, width):
@@ -87,7 +91,7 @@ def test_chunks_and_blocks_cover_everything_once(backend, monkeypatch):
     def run():
         factors = label_vectors.cosine_factors(table, 4.0)
         vectors = label_vectors.LabelVectors(table, factors, bias)
-        total = label_vectors.log_partition(vectors.queries(hidden), vectors, 209)
+        total = label_vectors.log_partition(queries_of(hidden, vectors), vectors, 209)
         return top_k(hidden, table, 3, bias=bias, scale=4.0, labels=209), total
 
     found, total = run()

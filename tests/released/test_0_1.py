@@ -39,11 +39,10 @@ def assert_answers(model, expected):
 
 def assert_features_and_precision(folder, run):
     model, released = jslide.load(folder), jslide.load(SAVED / f"{run}-model")
-    found, wanted = (each.schema.featurizer.transform(ROWS) for each in (model, released))
+    found, wanted = (each.schema.featurizer.transform(ROWS).features for each in (model, released))
     np.testing.assert_allclose(found.toarray(), wanted.toarray(), atol=1e-6)
-    assert {stored.weights_of(model)[name].dtype.name for name in ("input_table", "label_table")} == {
-        RUNS[run]
-    }
+    assert model.settings["weights_dtype"] == RUNS[run]
+    assert stored.dtypes_of(model) == {RUNS[run] if model.settings["full_precision"] else "int8"}
 
 
 @pytest.fixture

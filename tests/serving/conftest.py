@@ -1,4 +1,4 @@
-"""A small model with label text, neighbours and a ranker. The text is synthetic."""
+"""A small model with label text, cues, neighbours and a reranker. The text is synthetic."""
 
 import contextlib
 import dataclasses
@@ -9,20 +9,18 @@ import numpy as np
 import pytest
 
 import jslide
+from jslide.components.cues.cues import Cues
+from jslide.components.label_text.label_text import LabelText
+from jslide.components.neighbours.neighbours import Neighbours
+from jslide.components.reranker.fit import HeldOut, fit_reranker, with_hits
 from jslide.data.dataset import Dataset
 from jslide.data.memory import fit_features
-from jslide.inference.host.backend import HostBackend
-from jslide.inference.neighbours import keep_rows
-from jslide.inference.requests import Rows
-from jslide.inference.signals.label_text import label_text_part
-from jslide.inference.signals.neighbours import row_vectors_part
 from jslide.io.arrays import as_label_matrix
 from jslide.io.matrices import column_counts
 from jslide.io.options import ReadOptions
-from jslide.saved.folder import write_model
-from jslide.saved.format_1 import Architecture, to_parts
-from jslide.saved.parts import Saved
-from jslide.training import ranker
+from jslide.scoring.numpy_ops import NumpyOps
+from jslide.scoring.scorer import Scorer
+from tests.stored import Shape, fitted
 
 RNG = np.random.default_rng(0)
 WORDS = ["".join(RNG.choice(list("abcdefghijklmnop"), 7)) for _ in range(900)]
@@ -50,32 +48,31 @@ TEST = make_rows(200, LABELS, 2)
 TEXTS = [row["text"] for row in TEST]
 
 
-def make_saved():
-    """To spare training, words have random vectors and a label has its text's. The ranker is fitted."""
+def make_model():
+    """To spare training, words have random vectors and a label has its text's. The rest is fitted."""
     rows, names = make_rows(700, LABELS - 6, 1) + make_rows(300, LABELS, 3), [f"t{n}" for n in range(LABELS)]
     given, schema = fit_features([row["text"] for row in rows], ReadOptions(subwords=True))
     schema = dataclasses.replace(schema, labels=LABELS, label_names=names)
-    x, y = given.features, as_label_matrix([[names.index(name) for name in row["labels"]] for row in rows])
-    texts = schema.featurizer.transform(WORDS[:LABELS])
+    y = as_label_matrix([[names.index(name) for name in row["labels"]] for row in rows])
+    texts = schema.featurizer.transform(WORDS[:LABELS]).features
     table = np.random.default_rng(0).normal(size=(schema.features, 64)).astype(np.float32)
     weights = {"input_table": table, "bias_0": np.zeros(64, np.float32), "label_table": texts @ table}
-    parts = to_parts(Architecture(schema.features, LABELS, (64,)), weights, column_counts(y[:700]), 700, {})
-    backend = HostBackend(saved := Saved(parts, schema, {}), lambda part: part)
-    parts += [
-        *keep_rows(Dataset(x[:700], y[:700]), 50),
-        label_text_part(texts),
-        row_vectors_part(x[:700], backend),
-    ]
-    held = Rows(x[700:], x[700:], np.full(300, -1), None, np.arange(300))
-    study = ranker.study(saved, backend, held, y[700:])  # in which some labels have no training row
-    parts += ranker.fit_rankers([{name: x for name, x in study.items() if "neighbours" in name}], seed=0)
-    return saved
+    data, held = (Dataset.of(given, y).take(rows) for rows in np.split(np.arange(1000), [700]))
+    network = Shape(schema.features, LABELS, (64,)).network(weights, counts := column_counts(data.labels))
+    neighbours = fitted(Neighbours, data, schema, data.features @ table, neighbours=50)
+    components = {
+        c.kind: c for c in (network, LabelText.of(texts, schema), fitted(Cues, data, schema), neighbours)
+    }
+    scorer = Scorer(NumpyOps(), components)  # some labels of the held rows have no training row
+    listed = with_hits(scorer.shortlists(scorer.rows(held.unlabelled, np.full(300, -1))), held)
+    reranker = fit_reranker([HeldOut(listed, held, np.arange(300))], seed=0).reranker
+    return jslide.Model(schema, {}, components, counts, 700, (reranker,))
 
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serving")
-    write_model(folder / "model", make_saved())
+    make_model().save(folder / "model")
     (folder / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in TEST))
     return folder
 

@@ -8,67 +8,31 @@ import pytest
 
 import jslide
 from jslide.cli import evaluate, predict
-from jslide.inference.device import backend as programs
-from jslide.inference.host import labels
-from jslide.inference.host.buckets import LabelBuckets
-from jslide.inference.neighbours import kept_rows
-from jslide.saved.format_1 import Architecture
+from jslide.scoring import jax_ops
+from jslide.scoring.index import Index
 from tests import stored
-from tests.inference.conftest import X, dense_logits, random_model  # noqa: F401
+from tests.model.conftest import X, dense_logits, random_model  # noqa: F401
 from tests.serving.conftest import LABELS, TEXTS, WORDS, run
+from tests.stored import Shape
 
 pytestmark = pytest.mark.usefixtures("inside")
 
 
 def test_jax_gives_the_same_ranked_scores_and_compiles_nothing_after_warming_up(model):
-    other = jslide.load("model")
-    other._needs_jax["exact"] = True
+    other = jslide.load("model", backend="xla")
     other.warm_up(rows=1)
-    compiled = programs._encode._cache_size(), programs._score._cache_size()
-    for text in (*TEXTS[:3], " ".join(WORDS[:240])):
-        np.testing.assert_allclose(other.predict([text], 3), model.predict([text], 3), atol=2e-2)
-    assert (programs._encode._cache_size(), programs._score._cache_size()) == compiled
-
-
-@pytest.mark.parametrize("k", [1, 7, 40])
-def test_the_best_of_many_chunks_and_groups(k, monkeypatch):
-    monkeypatch.setattr(labels, "_CHUNK_LOGITS", 30 * 1003)
-    rng = np.random.default_rng(0)
-    table, queries = (rng.normal(size=(n, 8)).astype(np.float32) for n in (2500, 30))
-    ids, _, totals = labels.LabelTable(table, None, None).scan(queries, k, total=True)
-    np.testing.assert_array_equal(ids, np.argsort(-queries @ table.T)[:, :k])
-    np.testing.assert_allclose(totals, np.log(np.exp(queries @ table.T).sum(axis=1)), rtol=1e-5)
-
-
-@pytest.mark.parametrize("sign", [1, -1], ids=["each chunk is better", "no later label is better"])
-def test_the_best_of_chunks_in_order(sign, monkeypatch):
-    monkeypatch.setattr(labels, "_CHUNK_LOGITS", 20)
-    table = labels.LabelTable(np.arange(95, dtype=np.float32)[:, None], None, None)
-    ids, _, _ = table.scan(np.float32([[sign]]), 3, total=False)
-    assert ids.tolist() == [[94, 93, 92] if sign > 0 else [0, 1, 2]]
-
-
-def test_buckets_find_the_near_labels_alike_for_few_rows_and_many():
-    rng = np.random.default_rng(0)
-    vectors = rng.normal(size=(50, 16))[rng.integers(50, size=5003)] + 0.5 * rng.normal(size=(5003, 16))
-    table = labels.LabelTable(vectors.astype(np.float32), np.float32(rng.normal(0, 0.1, 5003)), 8.0)
-    queries = table.queries(np.float32(vectors[:80] + 0.5 * rng.normal(size=(80, 16))))
-    (ids, logits), exact = (
-        (index := LabelBuckets.build(table)).search(table, queries, 5),
-        table.logits(queries),
-    )
-    np.testing.assert_allclose(logits, np.take_along_axis(exact, ids, 1), atol=1e-4)
-    assert (ids == np.argsort(-exact)[:, :5]).mean() > 0.95
-    np.testing.assert_array_equal(index.search(table, queries[:3], 5)[0], ids[:3])
+    compiled = jax_ops._compiled._cache_size()
+    for text in (*TEXTS[:3], " ".join(WORDS[:12])):
+        np.testing.assert_allclose(other.predict([text], 3), model.predict([text], 3), atol=2e-3)
+    assert jax_ops._compiled._cache_size() == compiled
 
 
 def test_an_index_is_saved_and_follows_its_labels(X, tmp_path, monkeypatch):  # noqa: F811
-    big = random_model(Architecture(41, 3000, (16,)))
-    big._needs_jax["tables"] = False
+    big = random_model(Shape(41, 3000, (16,)))
     big.warm_up(search="tables")
     big.save(tmp_path)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.delattr(LabelBuckets, "build")
+    monkeypatch.delattr(Index, "fit")
     ids = (loaded := jslide.load(tmp_path)).predict(X, search="tables")[0]
     np.testing.assert_array_equal(ids, big.predict(X, search="tables")[0])
     fewer = loaded.relabel(remove=ids[:, 0])
@@ -119,9 +83,12 @@ def test_an_explanation_names_the_words_and_rows_behind_a_label(model):
     label, text = model.label_names.index("t7"), f"{WORDS[200]} {WORDS[7]} {WORDS[201]}"
     (found,), nothing = model.explain([text, ""], [[label, -1], [-1, -1]])
     assert (found.label, next(iter(found.words)), found.matched, nothing) == ("t7", WORDS[7], [WORDS[7]], [])
+    assert max(found.cues, key=found.cues.get) == WORDS[7] and found.cues[WORDS[7]] > 0.8
     assert not any(word.startswith("~") for word in found.words)
     assert len(found.rows) == 3 and found.rows[0].cosine >= found.rows[2].cosine > 0
-    assert all(kept_rows(model._saved).labels[near.row, label] for near in found.rows)
+    assert all(
+        model.components["neighbours"].dataset(model.schema).labels[near.row, label] for near in found.rows
+    )
     assert WORDS[7] in found.rows[0].words
     record = json.loads(run(predict, "model test.jsonl --explain --top-k 1")[0])
     assert [each["label"] for each in record["explanations"]] == record["labels"]
@@ -130,7 +97,7 @@ def test_an_explanation_names_the_words_and_rows_behind_a_label(model):
 
 @pytest.mark.parametrize("scale", [None, 9.0])
 def test_what_the_features_add_is_the_logit_less_the_biases(X, dense_logits, scale):  # noqa: F811
-    net = random_model(Architecture(41, 30, (12, 7), activation="relu", scale=scale, value_power=0.5))
+    net = random_model(Shape(41, 30, (12, 7), activation="relu", scale=scale, value_power=0.5))
     for name in ("bias_0", "bias_1"):
         stored.weights_of(net)[name][:] = 0
     rows = X.multiply(np.arange(41) % 8 == 0).tocsr()

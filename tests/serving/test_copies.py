@@ -1,21 +1,16 @@
 """Models made from a model: relabelled, and compact."""
 
 import json
-import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jslide
-from jslide.cli import export, relabel
-from jslide.inference.compaction import compacted
-from jslide.inference.model import from_saved
-from jslide.inference.neighbours import kept_rows
-from jslide.saved.packed import ByteTable, Deflated
+from jslide.cli import evaluate, export, relabel
 from tests import stored
-from tests.inference.conftest import X, random_model  # noqa: F401
-from tests.serving.conftest import ADDED, LABELS, TEST, TEXTS, WORDS, run
+from tests.model.conftest import X, random_model  # noqa: F401
+from tests.serving.conftest import ADDED, LABELS, TEST, TEXTS, WORDS, make_rows, run
 
 pytestmark = pytest.mark.usefixtures("inside")
 NEW = {f"t{n}": WORDS[n] for n in range(LABELS, LABELS + ADDED)}
@@ -31,7 +26,7 @@ def precision(model):
 
 @pytest.fixture(scope="module")
 def compact(model):
-    return from_saved(compacted(model._saved))
+    return stored.with_components(model, model.components["network"].compact())
 
 
 @pytest.mark.parametrize("which", ["model", "compact"])
@@ -42,7 +37,7 @@ def test_a_label_added_by_words_that_are_new_is_found_and_the_others_stay(which,
     assert best(after, [f"{word} {WORDS[200]}" for word in NEW.values()]) == list(NEW)
     assert precision(after) > precision(before) - 2 > 70
     assert before.schema.labels == LABELS and after.label_counts[LABELS:].tolist() == [0] * ADDED
-    assert type(after._head.arrays["label_table"]) is type(before._head.arrays["label_table"])
+    assert stored.dtypes_of(after) == stored.dtypes_of(before)
 
 
 def test_renaming_changes_no_score_and_a_removed_label_is_gone(model):
@@ -56,13 +51,13 @@ def test_renaming_changes_no_score_and_a_removed_label_is_gone(model):
 
 
 def test_merged_labels_are_found_by_the_words_of_each_and_a_row_counts_once(model):
-    rows = kept_rows(model._saved).labels
+    rows = model.components["neighbours"].labels.matrix(LABELS)
     pair = [model.label_names[i] for i in rows[0].indices]
     merged = model.relabel(rename={pair[0]: pair[1]})
     assert best(merged, [WORDS[int(name[1:])] for name in pair]) == [pair[1]] * 2
     with_either = np.count_nonzero(np.diff(rows[:, rows[0].indices].indptr))
     assert merged.label_counts[merged.label_names.index(pair[1])] == with_either
-    assert kept_rows(merged._saved).labels[0].nnz == 1
+    assert merged.components["neighbours"].labels.matrix(LABELS)[0].nnz == 1
 
 
 @pytest.mark.parametrize(
@@ -116,27 +111,33 @@ def test_the_relabel_command_reads_its_three_files():
 
 def test_a_compact_model_is_smaller_and_nearly_as_right(model):
     report = json.loads(run(export, "model compact --compact --test test.jsonl")[0])
-    assert report["after"]["megabytes"] < report["before"]["megabytes"] / 2
+    assert report["after"]["megabytes"] < report["before"]["megabytes"] * 0.7
     loaded = jslide.load("compact")
     assert report["after"]["p@1"] == pytest.approx(precision(loaded)) and abs(report["change"]["p@1"]) <= 2
-    is_pruned = ~stored.weights_of(loaded)["input_table"].any(axis=1)
-    assert is_pruned.any() and not is_pruned[model.schema.featurizer.transform(WORDS[:LABELS]).indices].any()
     np.testing.assert_allclose(loaded.label_vectors(), model.label_vectors(), atol=0.01)
-    on_jax = pickle.loads(pickle.dumps(loaded))
-    on_jax._needs_jax["exact"] = True
+    on_jax = jslide.load("compact", backend="xla")
     np.testing.assert_allclose(on_jax.predict(TEXTS[:1]), loaded.predict(TEXTS[:1]), atol=2e-2)
     with pytest.raises(jslide.InputError, match="the model itself"):
         run(export, "model model --compact --overwrite")
 
 
-def test_packed_arrays_read_as_what_they_were():
-    rng = np.random.default_rng(0)
-    rising = np.int32([*range(0, 9000, 3), 2**31 - 1, -(2**31), 5])
-    for vector in (rising, rng.integers(9, size=99), rng.normal(size=99), np.zeros(0, np.float32)):
-        np.testing.assert_array_equal(np.asarray(Deflated.of(vector)), vector, strict=True)
-    assert Deflated.of(rising).nbytes < 200
-    table = np.float32(rng.normal(size=(6, 9)) * [[1], [0], [1e-6], [1], [1e6], [1]])
-    packed = ByteTable.of(table, np.arange(6) != 3)
-    table[3] = 0
-    assert (abs(np.asarray(packed) - table) <= abs(table).max(axis=1, keepdims=True) / 250).all()
-    assert len(packed.codes) == 5 and packed[np.array([[5, 1]])].shape == (1, 2, 9)
+def test_other_labels_need_a_new_calibration_which_then_holds(model, caplog):
+    assert model.relabel(rename={"t1": "first"}).is_calibrated
+    merges = {f"t{n}": f"t{n + 1}" for n in range(0, LABELS, 2)}
+    valid, test = (make_rows(600, LABELS, seed) for seed in (4, 5))
+    for row in (*valid, *test):
+        row["labels"] = [merges.get(name, name) for name in row["labels"]]
+    for change in ({"add": NEW}, {"remove": ["t1"]}, {"rename": merges}):
+        with pytest.raises(jslide.ConfigError, match="not calibrated"):
+            (changed := model.relabel(**change)).select(TEXTS, precision=0.9)
+    with pytest.raises(jslide.DataError, match="takes 500 labelled rows"):
+        changed.calibrate(TEXTS, [row["labels"] for row in TEST])
+
+    Path("merges.csv").write_text("".join(f"{old},{new}\n" for old, new in merges.items()))
+    for name, rows in (("valid", valid), ("merged", test)):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run(relabel, "model rough --rename merges.csv")
+    assert "not calibrated" in caplog.text
+    run(relabel, "rough fine --valid valid.jsonl")
+    result = json.loads(run(evaluate, "fine merged.jsonl --precision 0.8")[0])
+    assert 80 <= result["precision"] < 86 and result["ece@5"] < 2

@@ -10,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import jslide
-from jslide.inference import hardware
+from jslide.scoring import hardware
 from tests.serving.conftest import TEXTS
 
 ROOT = Path(__file__).parents[2]
@@ -76,10 +75,9 @@ def test_threads_share_a_model_from_its_first_call(model):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_after_a_fork_numpy_answers_and_jax_refuses(model, monkeypatch):
-    on_numpy, on_jax = jslide.load("model"), jslide.load("model", ranker=False)
-    on_numpy._needs_jax["exact"], on_jax._needs_jax["exact"] = False, True
+    on_numpy, on_jax = jslide.load("model"), jslide.load("model", backend="xla")
     wanted = on_numpy.predict(TEXTS)[0]
-    jax.devices()
+    hardware.note_jax_started()
     if not (pid := os.fork()):
         status = 1
         try:
@@ -107,8 +105,8 @@ def test_after_a_fork_numpy_answers_and_jax_refuses(model, monkeypatch):
 )
 def test_jax_is_started_only_for_a_card_that_it_can_use(monkeypatch, given, card, installed, wanted):
     monkeypatch.setattr(os, "environ", given)
-    monkeypatch.setattr(hardware, "_is_running", lambda: False)
-    monkeypatch.setattr(hardware, "has_nvidia_card", lambda: card)
+    monkeypatch.setattr(hardware.sys, "modules", {})
+    monkeypatch.setattr(hardware, "has_nvidia_gpu", lambda: card)
     monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: name == installed or None)
     assert hardware.has_accelerator() == wanted
 

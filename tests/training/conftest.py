@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from jslide.config.files import as_toml
@@ -13,8 +12,7 @@ from jslide.config.keys import Config
 from jslide.data.schema import Schema
 from jslide.data.synthetic import make_synthetic, write_xmc
 from jslide.training.defaults import resolve
-from jslide.training.job import Job
-from jslide.training.stages import start_engine
+from jslide.training.run import Run, start_engine
 from tests import stored
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +26,7 @@ SAMPLED = {
     "scale": 12.0,
     "dropout": 0.2,
     "value_power": 1.0,
-    "neighbours": 0,
+    "full_precision": True,
     "active_labels": 160,
     "tables": 2,
     "bucket_capacity": 8,
@@ -36,6 +34,10 @@ SAMPLED = {
     "reshuffle_rows": 140,
     "backend": "xla",
 }
+
+
+def train(run):
+    return run.train()[:2]
 
 
 @pytest.fixture(scope="session")
@@ -49,14 +51,14 @@ def other_data():
 
 
 @pytest.fixture(scope="session")
-def make_job(data):
-    """Takes config keys and fields of `Job` alike."""
-    fields = {field.name for field in dataclasses.fields(Job)}
+def make_run(data):
+    """Takes config keys and fields of `Run` alike."""
+    fields = {field.name for field in dataclasses.fields(Run)}
 
     def make(data=data, **changes):
         parts = {name: changes.pop(name) for name in fields & changes.keys()}
         schema = Schema(data.features.shape[1], data.labels.shape[1])
-        return Job(Config.from_settings(SAMPLED | changes), data, schema, **parts)
+        return Run(Config.from_settings(SAMPLED | changes), data, schema, **parts)
 
     return make
 
@@ -74,11 +76,7 @@ def after():
 
 @pytest.fixture(scope="session")
 def weights_of():
-    """A model's weights on the host, without the padding of its shards."""
-    return lambda model: {
-        name: np.asarray(stored.weights_of(model)[name])[: shape[0]]
-        for name, shape in stored.architecture_of(model).shapes().items()
-    }
+    return stored.weights_of
 
 
 @pytest.fixture
@@ -109,8 +107,8 @@ def started():
     """The engine of a job, ready for its first step."""
 
     def start(job):
-        blueprint, _, engine = start_engine(resolve(job.config, job.data), job.data)
-        engine.start(blueprint.build(job.config.seed))
+        architecture, engine = start_engine(resolve(job.config, job.data), job.data)
+        engine.start(architecture.build(job.config.seed))
         return engine
 
     return start

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from jslide.components.network.architecture import Architecture
 from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
@@ -11,13 +12,11 @@ from jslide.data.synthetic import make_synthetic
 from jslide.errors import ConfigError
 from jslide.lsh.full import FullSampler
 from jslide.ops.backend import supports_pallas
-from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.folds import folds_of
-from jslide.training.job import Job
 from jslide.training.retraining import TrainingSet
-from jslide.training.stages import train
+from jslide.training.run import Run
 from tests import stored
+from tests.training.conftest import train
 
 
 def shaped(rows, features, labels, per_row=3):
@@ -42,7 +41,7 @@ def test_any_shape_gets_a_plan_and_resolving_again_changes_nothing(shape, device
     data = shaped(*shape)
     config = resolve(Config(defaults_for=device), data)
     assert resolve(config, data) == config
-    assert isinstance(Blueprint.of(config, data).head["sampler"], FullSampler) == (
+    assert isinstance(Architecture.of(config, data).head["sampler"], FullSampler) == (
         shape[2] <= config.active_labels
     )
     assert config.epochs * -(-shape[0] // min(config.batch_size, shape[0])) >= 200
@@ -70,7 +69,7 @@ def test_only_large_data_on_a_card_trains_in_mixed_precision():
 
 def test_mixed_precision_trains_in_bfloat16_and_saves_in_float32():
     config = Config(hidden=(16,), neighbours=0, mixed_precision=True)
-    model, progress = train(Job(config, make_synthetic(400, 200, 20), Schema(200, 20)))
+    model, progress = train(Run(config, make_synthetic(400, 200, 20), Schema(200, 20)))
     assert progress.history[-1]["train_p@1"] > 85
     for table in (np.asarray(stored.weights_of(model)[name]) for name in ("input_table", "label_table")):
         assert table.dtype == np.float32 and (table == table.astype("bfloat16").astype(np.float32)).all()
@@ -133,17 +132,17 @@ def test_rebuilds_grow_rarer_with_the_labels():
 def test_an_active_set_too_small_for_the_true_labels_is_refused():
     data = shaped(5000, 100, 50_000)
     with pytest.raises(ConfigError, match="active_labels is 100, but a batch's true labels alone"):
-        Blueprint.of(resolve(Config(active_labels=100), data), data)
+        Architecture.of(resolve(Config(active_labels=100), data), data)
 
 
 @pytest.mark.parametrize("head", ["cosine", "dot"])
 def test_either_head_learns_at_its_default_rate(head):
     data = make_synthetic(400, 200, 20)
-    progress = train(Job(Config(head=head, hidden=(16,), neighbours=0), data, Schema(200, 20)))[1]
+    progress = train(Run(Config(head=head, hidden=(16,), neighbours=0), data, Schema(200, 20)))[1]
     assert progress.history[-1]["train_p@1"] > 85
 
 
 @pytest.mark.skipif(supports_pallas(), reason="this card runs the kernels")
 def test_the_kernels_are_refused_without_a_card():
     with pytest.raises(ConfigError, match="needs an NVIDIA card"):
-        train(Job(Config(backend="pallas"), shaped(1, 1, 1), Schema(1, 1)))
+        train(Run(Config(backend="pallas"), shaped(1, 1, 1), Schema(1, 1)))

@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 import jslide
+from jslide.components.network.architecture import Architecture
 from jslide.data.dataset import Dataset
 from jslide.data.synthetic import make_synthetic
 from jslide.errors import ConfigError
-from jslide.inference.metrics import evaluate
 from jslide.io.matrices import with_width
-from jslide.training import memory
-from jslide.training.blueprint import Blueprint
+from jslide.loop import memory
+from jslide.model.evaluation import evaluate
 from jslide.training.defaults import resolve
-from jslide.training.stages import train
 from tests import stored
+from tests.training.conftest import train
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 simulated devices")
 
@@ -26,11 +26,11 @@ COLLECTIVE = re.compile(r"= (.*?) (all-\w+|reduce-scatter|collective-\w+|ragged-
 
 
 @pytest.fixture
-def assert_same_as_one_device(make_job, weights_of):
+def assert_same_as_one_device(make_run, weights_of):
     def check(counts, **settings):
-        expected, history = train(make_job(**settings))
+        expected, history = train(make_run(**settings))
         for devices in counts:
-            model, progress = train(make_job(**settings, devices=devices))
+            model, progress = train(make_run(**settings, devices=devices))
             assert len(stored.weights_of(model)["label_table"].sharding.device_set) == devices
             for key in ("loss", "train_p@1"):
                 found, wanted = ([line[key] for line in run.history] for run in (progress, history))
@@ -60,10 +60,12 @@ def test_nor_with_fewer_rows_features_and_labels_than_devices(assert_same_as_one
     assert_same_as_one_device([8], data=make_synthetic(5, 7, 3), **EXACT | {"dropout": 0.0, "epochs": 5})
 
 
-def test_initial_weights_do_not_depend_on_the_devices(make_job, data):
-    blueprints = (Blueprint.of(resolve(make_job(devices=devices).config, data), data) for devices in (1, 3))
+def test_initial_weights_do_not_depend_on_the_devices(make_run, data):
+    architectures = (
+        Architecture.of(resolve(make_run(devices=devices).config, data), data) for devices in (1, 3)
+    )
     one, three = (
-        encoder.arrays | head.arrays for encoder, head in (b.build(0).to_parts() for b in blueprints)
+        encoder.arrays | head.arrays for encoder, head in (b.build(0).to_parts() for b in architectures)
     )
     for name, weight in one.items():
         np.testing.assert_array_equal(np.asarray(three[name])[: len(weight)], weight)
@@ -71,8 +73,8 @@ def test_initial_weights_do_not_depend_on_the_devices(make_job, data):
 
 
 @pytest.mark.slow
-def test_sampled_training_learns_as_well_and_its_model_loads_on_other_devices(make_job, data, tmp_path):
-    one, three = (train(make_job(devices=devices, epochs=30))[0] for devices in (1, 3))
+def test_sampled_training_learns_as_well_and_its_model_loads_on_other_devices(make_run, data, tmp_path):
+    one, three = (train(make_run(devices=devices, epochs=30))[0] for devices in (1, 3))
     assert evaluate(three, data)["p@1"] > evaluate(one, data)["p@1"] - 8 > 20
     assert not np.asarray(stored.weights_of(three)["label_table"])[data.labels.shape[1] :].any()
     three.save(tmp_path)
@@ -83,28 +85,28 @@ def test_sampled_training_learns_as_well_and_its_model_loads_on_other_devices(ma
         np.testing.assert_allclose(found[1], scores, atol=1e-4)
 
 
-def test_too_many_devices_are_refused(make_job):
+def test_too_many_devices_are_refused(make_run):
     with pytest.raises(ConfigError, match="devices is 9, but JAX finds 8"):
-        train(make_job(devices=9))
+        train(make_run(devices=9))
 
 
 @pytest.mark.slow
-def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(make_job, data, started):
-    jobs = [make_job(widened(data, 1000), devices=devices) for devices in (1, 3)]
+def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(make_run, data, started):
+    jobs = [make_run(widened(data, 1000), devices=devices) for devices in (1, 3)]
     one, large = map(started, jobs)
 
     def state_bytes(engine):
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in engine.leaves + engine.tables)
 
     assert 0.3 < state_bytes(large) / state_bytes(one) < 0.37
-    for job, engine in zip(jobs, (one, large), strict=True):
-        config = resolve(job.config, job.data)
-        needed = memory.needed_bytes(Blueprint.of(config, job.data), job.data, config)
+    for run, engine in zip(jobs, (one, large), strict=True):
+        config = resolve(run.config, run.data)
+        needed = memory.needed_bytes(Architecture.of(config, run.data), run.data, config)
         assert state_bytes(engine) < needed < 1.5 * state_bytes(engine)
 
     def collectives(program):
         return sorted(COLLECTIVE.findall(program.result().as_text()))
 
-    small = started(make_job(devices=3))
+    small = started(make_run(devices=3))
     assert collectives(large.launches[1]) == collectives(small.launches[1]) != []
     assert collectives(large.rebuilds[False]) == []

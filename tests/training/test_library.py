@@ -19,9 +19,9 @@ from scipy import sparse
 
 import jslide
 from jslide.data.dataset import Dataset
-from jslide.saved.run_folder import checkpoint_numbers
-from jslide.training.stages import train
+from jslide.storage.run_folder import checkpoint_numbers
 from tests import stored
+from tests.training.conftest import train
 
 ROOT = Path(__file__).parents[2]
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a card adds in any order")
@@ -36,7 +36,7 @@ def free_promotion():
 
 @on_cpu
 @pytest.mark.slow
-def test_a_loop_over_the_public_modules_ends_bit_identical_to_the_command_s(make_job, request):
+def test_a_loop_over_the_public_modules_ends_bit_identical_to_the_command_s(make_run, request):
     if "fusion_emitters" in os.environ["XLA_FLAGS"]:  # the suite's older code generator rounds by context
         command = [sys.executable, "-m", "pytest", "-q", request.node.nodeid]
         subprocess.run(
@@ -55,7 +55,7 @@ def test_a_loop_over_the_public_modules_ends_bit_identical_to_the_command_s(make
     )
     settings = {"batch_size": 16, "normalize": False, "schedule": "constant", "rebuild_rows": 64}
     settings |= {"reshuffle_rows": 64, "learning_rate": 1 / 32, "b1": 0.5, "b2": 0.9, "eps": 1e-5, "seed": 7}
-    model, _ = train(make_job(data, **settings, loss="softmax", label_weight_power=0.5, digits=5))
+    model, _ = train(make_run(data, **settings, loss="softmax", label_weight_power=0.5, digits=5))
 
     key, adam = jax.random.key(7), jslide.RowAdam(1 / 32, b1=0.5, b2=0.9, eps=1e-5)
     sampler = jslide.SharedSampler(211, 160 - 64, 2, 8, jslide.SimHash(2, 5))
@@ -153,7 +153,7 @@ def test_an_encoder_may_read_the_head_s_table_and_any_sampler_shards():
 
 def test_modules_that_were_stopped_are_still_whole(monkeypatch):
     head = jslide.SampledHead(21, 8, jslide.RowAdam(0.05), rngs=jax.random.key(0))
-    monkeypatch.setattr("jslide.training.report.Report.epoch", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("jslide.loop.report.Report.epoch", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         jslide.train_model(Tied(head.table), head, (np.arange(21), np.arange(21)), optax.sgd(0))
     assert head.table.state.get_value().count == 1

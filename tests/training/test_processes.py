@@ -13,9 +13,9 @@ import pytest
 
 import jslide
 from jslide.data.synthetic import write_xmc
-from jslide.saved.run_folder import checkpoint_numbers
-from jslide.training.stages import train
+from jslide.storage.run_folder import checkpoint_numbers
 from tests import stored
+from tests.training.conftest import train
 
 pytestmark = pytest.mark.skipif(
     sys.platform == "win32" or jax.default_backend() != "cpu", reason="needs signals, and a CPU's exactness"
@@ -52,7 +52,7 @@ def freeze_when(process, condition):
 
 
 @pytest.mark.slow
-def test_a_run_that_is_killed_again_and_again_ends_bit_identical(start, make_job, weights_of, tmp_path):
+def test_a_run_that_is_killed_again_and_again_ends_bit_identical(start, make_run, weights_of, tmp_path):
     import resource
 
     out, resume = tmp_path / "out", ("--out", "out", "--resume", "--set", "epochs=50")
@@ -89,7 +89,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(start, make_job
 
     process = start(*resume)
     assert status(process) == 0 and "Resuming" in process.log()
-    model, progress = train(make_job(epochs=50))
+    model, progress = train(make_run(epochs=50))
     np.testing.assert_equal(weights_of(jslide.load(out)), weights_of(model))
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert [line["loss"] for line in lines] == [line["loss"] for line in progress.history]
@@ -108,7 +108,7 @@ def start_two(start):
 
 
 @pytest.mark.slow
-def test_two_processes_train_stop_and_resume_together(start_two, make_job, data, weights_of, tmp_path):
+def test_two_processes_train_stop_and_resume_together(start_two, make_run, data, weights_of, tmp_path):
     out = tmp_path / "out"
     command = ("--out", "out", "--resume", "--valid", "train.txt", "--set", "epochs=10")
     first, second = start_two(*command)
@@ -121,7 +121,7 @@ def test_two_processes_train_stop_and_resume_together(start_two, make_job, data,
     assert (status(first), status(second)) == (0, 0), first.log() + second.log()
     assert "Resuming" in first.log() and "2 x cpu" in first.log()
     assert json.loads(first.output.splitlines()[-1])["p@1"] > 20
-    expected, _ = train(make_job(devices=2, epochs=10, valid=data))
+    expected, _ = train(make_run(devices=2, epochs=10, valid=data))
     for name, weight in weights_of(expected).items():
         np.testing.assert_allclose(stored.weights_of(jslide.load(out))[name], weight, atol=1e-5)
 

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from jslide.config.keys import Config
-from jslide.training import report
-from jslide.training.progress import Progress
+from jslide.loop import report
+from jslide.loop.progress import Progress
 
 
 @pytest.fixture

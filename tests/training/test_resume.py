@@ -13,14 +13,15 @@ from jslide.config.keys import KEYS, Config
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DivergedError, ModelError
-from jslide.saved.folder import read_model
-from jslide.saved.run_folder import checkpoint_numbers
-from jslide.training import checkpoints, resuming, validation
-from jslide.training.engine import Engine
-from jslide.training.job import Job
-from jslide.training.run import rescore, run
-from jslide.training.stages import train
+from jslide.loop import checkpoints, resuming, validation
+from jslide.loop.engine import Engine
+from jslide.storage.folder import read_model
+from jslide.storage.run_folder import checkpoint_numbers
+from jslide.training.results import rescore
+from jslide.training.results import train_and_save as run
+from jslide.training.run import Run
 from tests import stored
+from tests.training.conftest import train
 
 SAVED = Path(__file__).with_name("saved")
 many_devices = pytest.mark.skipif(jax.device_count() < 3, reason="needs simulated devices")
@@ -40,8 +41,8 @@ def contents(folder):
 
 
 @pytest.fixture(scope="module")
-def stopped(make_job, after, tmp_path_factory):
-    stop(make_job(out=(out := tmp_path_factory.mktemp("stopped")), should_stop=after(2), seed=3))
+def stopped(make_run, after, tmp_path_factory):
+    stop(make_run(out=(out := tmp_path_factory.mktemp("stopped")), should_stop=after(2), seed=3))
     return out
 
 
@@ -63,17 +64,17 @@ def out(stopped, tmp_path):
     ids=["refit", "best weights", "devices", "per row"],
 )
 def test_a_run_stopped_anywhere_ends_the_same(
-    make_job, data, after, weights_of, tmp_path, settings, monkeypatch
+    make_run, data, after, weights_of, tmp_path, settings, monkeypatch
 ):
     if "valid" in settings:  # the weights of the second epoch must outlast the stops
         settings = settings | {"valid": Dataset(-data.features, data.labels)}
         monkeypatch.setattr(validation, "is_best", lambda scores, rows: len(scores) < 3)
-    expected, whole = train(make_job(**settings))
+    expected, whole = train(make_run(**settings))
     assert "valid" not in settings or whole.best_epoch < whole.epoch
     stops = 0
     while True:
         try:
-            job = make_job(**settings, out=tmp_path, resume=stops > 0, should_stop=after(11 if stops else 1))
+            job = make_run(**settings, out=tmp_path, resume=stops > 0, should_stop=after(11 if stops else 1))
             model, progress = train(job)
             break
         except KeyboardInterrupt:
@@ -85,19 +86,19 @@ def test_a_run_stopped_anywhere_ends_the_same(
 
 
 @many_devices
-def test_a_checkpoint_resumes_on_other_devices(make_job, after, weights_of, tmp_path):
+def test_a_checkpoint_resumes_on_other_devices(make_run, after, weights_of, tmp_path):
     exact = {"sampler": "full", "eps": 1e-3, "learning_rate": 0.01, "epochs": 2, "input_dropout": 0.1}
-    expected, _ = train(make_job(**exact))
-    stop(make_job(**exact, out=tmp_path, devices=3, should_stop=after(1)))
-    stop(make_job(**exact, out=tmp_path, devices=8, resume=True, should_stop=after(1)))
-    model, _ = train(make_job(**exact, out=tmp_path, resume=True))
+    expected, _ = train(make_run(**exact))
+    stop(make_run(**exact, out=tmp_path, devices=3, should_stop=after(1)))
+    stop(make_run(**exact, out=tmp_path, devices=8, resume=True, should_stop=after(1)))
+    model, _ = train(make_run(**exact, out=tmp_path, resume=True))
     for name, weight in weights_of(model).items():
         np.testing.assert_allclose(weight, stored.weights_of(expected)[name], atol=5e-5)
 
 
 @many_devices
-def test_tables_that_no_longer_fit_are_rebuilt(make_job, out):
-    _, progress = train(make_job(out=out, resume=True, seed=3, devices=3))
+def test_tables_that_no_longer_fit_are_rebuilt(make_run, out):
+    _, progress = train(make_run(out=out, resume=True, seed=3, devices=3))
     assert progress.history[-1]["loss"] < progress.history[0]["loss"]
 
 
@@ -109,12 +110,12 @@ def test_tables_that_no_longer_fit_are_rebuilt(make_job, out):
         ({"head": "dot", "epochs": 4}, 'head = "cosine", and now "dot"; epochs = 3, and now 4'),
     ],
 )
-def test_other_settings_are_refused_by_name(make_job, out, changes, named):
+def test_other_settings_are_refused_by_name(make_run, out, changes, named):
     with pytest.raises(ConfigError, match=named):
-        train(make_job(**{"seed": 3} | changes, out=out, resume=True))
+        train(make_run(**{"seed": 3} | changes, out=out, resume=True))
 
 
-def test_other_data_is_refused_by_name(make_job, data, out):
+def test_other_data_is_refused_by_name(make_run, data, out):
     features = data.features.copy()
     features.data[100] += 0.001
     for changes, named in [
@@ -123,7 +124,7 @@ def test_other_data_is_refused_by_name(make_job, data, out):
         ({"valid": data}, "validation data was absent"),
     ]:
         with pytest.raises(ConfigError, match=named):
-            train(make_job(**changes, seed=3, out=out, resume=True))
+            train(make_run(**changes, seed=3, out=out, resume=True))
 
 
 def test_later_defaults_and_keys_do_not_strand_a_checkpoint(out, monkeypatch):
@@ -147,7 +148,7 @@ def test_a_checkpoint_of_each_format_resumes(version, tmp_path):
     given, expected = json.loads((out / "run.json").read_text())
     before = resuming.read_facts(out)["progress"]["history"]
     schema = Schema(data.features.shape[1], data.labels.shape[1])
-    _, progress = train(Job(Config.from_settings(given), data, schema, valid, out=out, resume=True))
+    _, progress = train(Run(Config.from_settings(given), data, schema, valid, out=out, resume=True))
     assert before and progress.history[: len(before)] == before
     # Another release may draw other negatives, but it goes on from the same weights and moments.
     losses = [line["loss"] for line in progress.history]
@@ -159,8 +160,8 @@ def test_every_key_has_a_value_for_checkpoints_of_format_1():
     assert set(KEYS) - known == resuming.BEFORE_KEY_EXISTED.keys() - {"word_rule"}
 
 
-def test_damage_is_reported(make_job, out):
-    job = make_job(seed=3, out=out, resume=True)
+def test_damage_is_reported(make_run, out):
+    job = make_run(seed=3, out=out, resume=True)
     files = contents(out)
     largest = max((path for path in files if path.parent.name == "d"), key=lambda path: len(files[path]))
     facts, manifest = resuming.latest(out) / "facts.json", resuming.latest(out) / "arrays/manifest.ocdbt"
@@ -181,13 +182,13 @@ def test_damage_is_reported(make_job, out):
         train(job)
 
 
-def test_a_newer_format_is_refused(make_job, out):
+def test_a_newer_format_is_refused(make_run, out):
     (resuming.latest(out) / "facts.json").write_text('{"format": 3}')
     with pytest.raises(ModelError, match=r"format 3.*Upgrade"):
-        train(make_job(out=out, resume=True))
+        train(make_run(out=out, resume=True))
 
 
-def test_a_full_disk_costs_neither_the_run_nor_the_last_checkpoint(make_job, out, after, monkeypatch, caplog):
+def test_a_full_disk_costs_neither_the_run_nor_the_last_checkpoint(make_run, out, after, monkeypatch, caplog):
     def fill(folder, _):
         folder.mkdir()
         (folder / "half").write_bytes(b"0")
@@ -195,16 +196,16 @@ def test_a_full_disk_costs_neither_the_run_nor_the_last_checkpoint(make_job, out
 
     monkeypatch.setattr(checkpoints, "_write", fill)
     before = contents(out)
-    _, progress = train(make_job(seed=3, out=out, resume=True, checkpoint_seconds=1e-9))
+    _, progress = train(make_run(seed=3, out=out, resume=True, checkpoint_seconds=1e-9))
     assert progress.epoch == 3 and "(No space left on device). Training goes on" in caplog.text
     with pytest.raises(OSError, match=r"No space left.*--resume"):
-        train(make_job(seed=3, out=out, resume=True, should_stop=after(1)))
+        train(make_run(seed=3, out=out, resume=True, should_stop=after(1)))
     assert contents(out) == before
 
 
 @pytest.mark.parametrize("saving", [{}, {"checkpoint_seconds": 1e-9}], ids=["at the end", "at a checkpoint"])
 @pytest.mark.parametrize("row", ["in use", "never read"])
-def test_what_is_not_finite_is_never_saved(make_job, out, monkeypatch, saving, row):
+def test_what_is_not_finite_is_never_saved(make_run, out, monkeypatch, saving, row):
     def spoiling(self, *arguments, run_epoch=Engine.run_epoch):
         for rows in run_epoch(self, *arguments):
             state, totals, sampler = self.get()
@@ -219,19 +220,19 @@ def test_what_is_not_finite_is_never_saved(make_job, out, monkeypatch, saving, r
     monkeypatch.setattr(Engine, "run_epoch", spoiling)
     before = contents(out / "checkpoints")
     with pytest.raises(DivergedError, match="not finite in epoch 1"):
-        run(make_job(seed=3, out=out, resume=True, **saving), None)
+        run(make_run(seed=3, out=out, resume=True, **saving), None)
     assert contents(out / "checkpoints") == before and not (out / "model.json").exists()
 
 
-def test_a_diverging_run_leaves_the_model_that_was_there(make_job, other_data, tmp_path, monkeypatch):
-    monkeypatch.setattr("jslide.training.run._draw", lambda *_: None)
-    job = make_job(out=tmp_path, test=other_data, neighbours=3)
+def test_a_diverging_run_leaves_the_model_that_was_there(make_run, other_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("jslide.training.results._draw", lambda *_: None)
+    job = make_run(out=tmp_path, test=other_data, neighbours=3)
     result, before = run(job, None), (tmp_path / "model.json").read_bytes()
     with pytest.raises(DivergedError, match="Lower learning_rate"):
-        run(make_job(out=tmp_path, learning_rate=1e38, checkpoint_seconds=1000), None)
+        run(make_run(out=tmp_path, learning_rate=1e38, checkpoint_seconds=1000), None)
     assert (tmp_path / "model.json").read_bytes() == before
 
     assert rescore(job, read_model(tmp_path), None)["p@1"] == result["p@1"]
     with pytest.raises(ConfigError, match="finished, with other training data; epochs = 3, and now 4"):
         scaled = Dataset(job.data.features * 2, job.data.labels)
-        rescore(make_job(scaled, out=tmp_path, epochs=4, neighbours=3), read_model(tmp_path), None)
+        rescore(make_run(scaled, out=tmp_path, epochs=4, neighbours=3), read_model(tmp_path), None)

@@ -5,14 +5,14 @@ import pytest
 from flax import nnx
 from scipy import sparse
 
+from jslide.components.network.architecture import Architecture
 from jslide.data.dataset import Dataset
+from jslide.loop import feed
+from jslide.loop.feed import Examples
+from jslide.loop.step import Trainer
 from jslide.ops.backend import supports_pallas, use_backend
 from jslide.ops.shards import ONE_SHARD
-from jslide.training import feed
-from jslide.training.blueprint import Blueprint
 from jslide.training.defaults import resolve
-from jslide.training.feed import Examples
-from jslide.training.step import Trainer
 
 RATES = (0.03, 0.01)
 
@@ -31,9 +31,9 @@ def weights_now(engine):
 
 
 def test_the_step_is_compiled_once_for_short_batches_rebuilds_and_epochs(
-    make_job, data, started, monkeypatch
+    make_run, data, started, monkeypatch
 ):
-    engine = started(make_job())
+    engine = started(make_run())
     engine.launches[1].result()
     monkeypatch.setattr(Trainer, "step", pytest.fail)
     first_tables = np.array(engine.network.head._tables.get_value().slots)
@@ -41,23 +41,23 @@ def test_the_step_is_compiled_once_for_short_batches_rebuilds_and_epochs(
     assert sum(sizes) == 2 * data.labels.shape[0] and len(set(sizes)) > 1
     assert engine.steps == len(sizes)
     assert not np.array_equal(engine.network.head._tables.get_value().slots, first_tables)
-    started(make_job(seed=1, epochs=9, learning_rate=0.5)).launches[1].result()  # nor again, for such a run
+    started(make_run(seed=1, epochs=9, learning_rate=0.5)).launches[1].result()  # nor again, for such a run
 
 
-def test_several_steps_a_launch_train_as_single_ones_do(make_job, data, started, monkeypatch):
-    job, rows = make_job(rebuild_rows=140), np.arange(data.labels.shape[0])
-    singly = started(job)
+def test_several_steps_a_launch_train_as_single_ones_do(make_run, data, started, monkeypatch):
+    run, rows = make_run(rebuild_rows=140), np.arange(data.labels.shape[0])
+    singly = started(run)
     steps = run(singly, rows, epochs=2)
-    monkeypatch.setattr("jslide.training.engine.launch_steps", lambda *_: 2)
-    together = started(job)
+    monkeypatch.setattr("jslide.loop.engine.launch_steps", lambda *_: 2)
+    together = started(run)
     together.launches[2].result()
     launches = run(together, rows, epochs=2)
     assert sum(launches) == sum(steps) and len(steps) / 2 < len(launches) < 0.7 * len(steps)
     chex.assert_trees_all_close(weights_now(together), weights_now(singly), atol=2e-3)
 
 
-def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(make_job, data, started):
-    engine = started(make_job())
+def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(make_run, data, started):
+    engine = started(make_run())
     before, old = weights_now(engine), engine.network
     run(engine, np.arange(2))
     changed = {
@@ -69,18 +69,18 @@ def test_a_step_changes_only_the_rows_that_it_touches_and_reuses_their_memory(ma
     assert old.head.table.weights.get_value().is_deleted()
 
 
-def test_streamed_data_trains_as_resident_data_does(make_job, data, started, monkeypatch):
+def test_streamed_data_trains_as_resident_data_does(make_run, data, started, monkeypatch):
     monkeypatch.setattr(feed, "_SEGMENT_ENTRIES", 2000)  # several segments an epoch
-    resident, streamed = (started(make_job(data_on_device=choice)) for choice in (True, False))
+    resident, streamed = (started(make_run(data_on_device=choice)) for choice in (True, False))
     for engine in (resident, streamed):
         run(engine, np.arange(data.labels.shape[0]), epochs=2)
     chex.assert_trees_all_close(weights_now(resident), weights_now(streamed), atol=1e-4)
 
 
 @pytest.mark.parametrize("guess", [(0, 0), (1, 0), (0, 2)])
-def test_an_epoch_trains_alike_whatever_was_prepared(make_job, data, started, guess):
+def test_an_epoch_trains_alike_whatever_was_prepared(make_run, data, started, guess):
     rows = np.arange(data.labels.shape[0])
-    plain, prepared, other_rows = (started(make_job()) for _ in range(3))
+    plain, prepared, other_rows = (started(make_run()) for _ in range(3))
     prepared.prepare_epoch(rows, *guess)
     other_rows.prepare_epoch(rows[:50], *guess)
     for engine in (plain, prepared, other_rows):
@@ -88,21 +88,21 @@ def test_an_epoch_trains_alike_whatever_was_prepared(make_job, data, started, gu
     chex.assert_trees_all_close(*map(weights_now, (plain, prepared, other_rows)), atol=1e-4)
 
 
-def test_every_feature_of_a_very_long_row_is_trained(make_job, data, started):
+def test_every_feature_of_a_very_long_row_is_trained(make_run, data, started):
     long_row = np.zeros((data.labels.shape[0], 3000), np.float32)
     long_row[7] = 1
-    engine = started(make_job(Dataset(sparse.hstack([data.features, long_row], "csr"), data.labels)))
+    engine = started(make_run(Dataset(sparse.hstack([data.features, long_row], "csr"), data.labels)))
     before = weights_now(engine)["input_table"]
     run(engine, np.arange(data.labels.shape[0]))
     assert (weights_now(engine)["input_table"] != before)[-3000:].any(axis=1).all()
 
 
-def test_the_kernels_train_as_xla_does(make_job, started):
-    job = make_job(tables=0, eps=1e-2)  # the kernel fills a bucket in another order
+def test_the_kernels_train_as_xla_does(make_run, started):
+    run = make_run(tables=0, eps=1e-2)  # the kernel fills a bucket in another order
     with use_backend("xla"):
-        expected = started(job)
+        expected = started(run)
     with use_backend("pallas" if supports_pallas() else "interpret"):
-        found = started(job)
+        found = started(run)
     assert found.backend != expected.backend
     for engine in (expected, found):
         run(engine, np.arange(50))
@@ -126,16 +126,16 @@ def test_the_kernels_train_as_xla_does(make_job, started):
         {"sampler": "per_row", "hash": "wta", "min_active_labels": 30},
     ],
 )
-def test_the_whole_step_and_the_rebuild_lower_for_cuda(make_job, lower_for_cuda, settings):
-    job = make_job(**settings)
-    blueprint, examples = (
-        Blueprint.of(resolve(job.config, job.data), job.data),
-        Examples(job.data.features, job.data.labels),
+def test_the_whole_step_and_the_rebuild_lower_for_cuda(make_run, lower_for_cuda, settings):
+    run = make_run(**settings)
+    architecture, examples = (
+        Architecture.of(resolve(run.config, run.data), run.data),
+        Examples(run.data.features, run.data.labels),
     )
-    network, layout = blueprint.shapes(), feed.BatchLayout.of(examples, 23)
+    network, layout = architecture.shapes(), feed.BatchLayout.of(examples, 23)
     feeder, trainer = (
         feed.Feeder(layout, examples, ONE_SHARD, 0, True),
-        Trainer(nnx.graphdef(network), blueprint.optimizer(), layout),
+        Trainer(nnx.graphdef(network), architecture.optimizer(), layout),
     )
     epoch = feeder.shuffle(np.arange(5), 0)
     fed = feeder.timed(feeder.feed(epoch, range(1)), epoch, 0, RATES)

@@ -25,8 +25,8 @@ from jslide.io.atomic import claimed, write_file
 from jslide.io.options import INHERITED_KEYS
 from jslide.io.pairs import labelled_paths
 from jslide.io.streams import display_name, is_regular, split_sheet
-from jslide.saved import run_folder
-from jslide.saved.folder import MANIFEST, check_manifest, has_model
+from jslide.storage import run_folder
+from jslide.storage.folder import MANIFEST, check_manifest, has_model
 
 logger = logging.getLogger("jslide")
 

@@ -51,7 +51,7 @@ def choose_tiles(rows: int, table: jax.Array, k: int) -> Tiles:
 def best_labels(
     queries: jax.Array, vectors: LabelVectors, k: int, labels: int | jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    table = vectors.table if vectors.rounded is None else vectors.rounded
+    table = vectors.table
     rows = queries.shape[0]
     tiles = choose_tiles(rows, table, k)
 

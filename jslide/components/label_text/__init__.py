@@ -1,0 +1,1 @@
+"""The words that a row shares with each label's text."""

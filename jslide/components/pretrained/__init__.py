@@ -1,0 +1,1 @@
+"""A pretrained transformer: its files, its forward pass, and its fine-tuning."""

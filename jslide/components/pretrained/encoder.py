@@ -1,0 +1,100 @@
+"""A pretrained encoder as a model holds it. Importing this file imports no JAX."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.components.pretrained.files import Pretrained
+from jslide.components.pretrained.tokens import tokenizer_of
+from jslide.errors import DataError
+from jslide.io.matrices import unit
+from jslide.scoring.arrays import Array, LabelTable, Padded, Table
+from jslide.scoring.change import Change
+from jslide.scoring.component import Batch, Encoder, Evidence, Rows
+from jslide.scoring.hardware import note_jax_started
+from jslide.scoring.numpy_ops import NumpyOps
+from jslide.scoring.ops import HostInputs, Ops
+
+SCALE = 16.0  # of the cosine
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PretrainedEncoder(Encoder):
+    """It never trained on the rows that were held out, so its label counts are its own."""
+
+    kind: ClassVar[str] = "pretrained"
+    host_only: ClassVar[tuple[str, ...]] = (*Encoder.host_only, "config", "words", "weights", "tokenizer")
+
+    config: dict[str, Any]  # this and the rest are as in `Pretrained`
+    words: Table
+    weights: dict[str, Array]  # but for the words
+    tokenizer: Array  # UTF-8
+
+    @classmethod
+    def of(cls, pretrained: Pretrained, label_vectors: Array, counts: Array) -> Self:
+        weights = dict(pretrained.weights)
+        return cls(
+            labels=LabelTable.of(Table(unit(label_vectors)), None, SCALE),
+            counts=counts,
+            config=pretrained.config,
+            words=Table(weights.pop("words")),
+            weights=weights,
+            tokenizer=np.frombuffer(pretrained.tokenizer.encode(), np.uint8),
+        )
+
+    def pretrained(self) -> Pretrained:
+        return self._described._replace(weights={"words": self.words.rows(), **self.weights})
+
+    def read(self, rows: Rows) -> HostInputs:
+        if rows.given.texts is None:
+            raise DataError(
+                "the model has a pretrained encoder, so it takes texts or a table, and no matrix."
+            )
+        return {"vectors": self._embed(tokenizer_of(self._described).encode(rows.given.texts)[0], rows.ops)}
+
+    def encode(self, ops: Ops, features: Padded, inputs: Mapping[str, Any]) -> Array:
+        return inputs["vectors"]
+
+    def evidence(self, ops: Ops, batch: Batch) -> Evidence:
+        xp, queries = ops.xp, batch.inputs["vectors"]
+        best, logits = ops.best_labels(queries, self.labels, min(self.proposals, len(self.labels)))
+        # A logit is at most the scale, so nothing overflows.
+        totals = xp.log(
+            xp.where(best == batch.own[:, None], 0, xp.exp(logits)).sum(axis=1, keepdims=True) + 1e-30
+        )
+
+        def signals(labels: Array) -> dict[str, Array]:
+            found = ops.logits(queries, self.labels, labels)
+            return {"logit": found, "log_softmax": found - totals, "rows": xp.log1p(self.counts.take(labels))}
+
+        return Evidence((best,), signals)
+
+    def relabel(self, change: Change) -> Self:
+        if not change.texts:
+            return self.with_labels(change, None)
+        tokens = tokenizer_of(self._described, "label").encode(change.texts)[0]
+        return self.with_labels(change, self._embed(tokens, NumpyOps()))
+
+    def compact(self) -> Self:
+        return replace(super().compact(), words=self.words.in_8_bits())
+
+    def _embed(self, tokens: csr_matrix, ops: Ops) -> Array:
+        note_jax_started()
+        embedding = importlib.import_module("jslide.components.pretrained.embedding")
+        return embedding.embed_with(self.pretrained, self._transformers, ops, tokens)
+
+    @functools.cached_property
+    def _described(self) -> Pretrained:
+        return Pretrained(self.config, {}, self.tokenizer.tobytes().decode())
+
+    @functools.cached_property
+    def _transformers(self) -> dict[Any, Any]:
+        """On the devices, by their mesh."""
+        return {}

@@ -1,0 +1,1 @@
+"""The small networks that turn a shortlist's signals into calibrated probabilities."""

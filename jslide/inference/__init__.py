@@ -1,1 +1,0 @@
-"""The model: search, the vote and metrics. Only its `device` back end imports JAX."""

@@ -1,1 +1,0 @@
-"""Prediction in JAX, with the modules that were trained."""

@@ -1,1 +1,0 @@
-"""Prediction in NumPy, straight from a sparse network's saved arrays."""

@@ -1,0 +1,86 @@
+"""A model's metrics on labelled rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from jslide.data.dataset import Dataset
+from jslide.errors import DataError
+from jslide.io.parallel import ordered_map
+from jslide.metrics import PROPENSITY_A, PROPENSITY_B, LabelTotals, RankingTotals
+from jslide.model.model import Model
+from jslide.model.requests import as_exclusions
+
+_DECIMALS = 4
+_LEAST_FETCH = 23  # labels a row: any shortlist has so many, and few rows have more above a threshold
+_BLOCK_LABELS = 1 << 19  # rows times k: the predictions held at once
+
+
+class Evaluation:
+    """Adds up over blocks of rows. A and B default to those of training, and the threshold to the model's own."""
+
+    def __init__(
+        self,
+        model: Model,
+        labels: int,
+        ks: Sequence[int] = (1, 3, 5),
+        propensity_a: float | None = None,
+        propensity_b: float | None = None,
+        threshold: float | None = None,
+    ) -> None:
+        a = model.settings.get("propensity_a", PROPENSITY_A) if propensity_a is None else propensity_a
+        b = model.settings.get("propensity_b", PROPENSITY_B) if propensity_b is None else propensity_b
+        self.ranking = RankingTotals(ks, model.label_counts, model.training_rows, a, b)
+        self.threshold = threshold or model.threshold_for()
+        self.by_label = LabelTotals(model.label_counts, labels, self.threshold)
+
+    def add(self, ids: np.ndarray, probabilities: np.ndarray, labels: csr_matrix) -> None:
+        """Best first, with every label that passes the threshold."""
+        self.ranking.add(ids[:, : max(self.ranking.ks)], labels)
+        self.by_label.add(labels, ids, probabilities)
+
+    def result(self) -> dict[str, Any]:
+        return {
+            name: round(x, _DECIMALS) for name, x in self.ranking.result().items()
+        } | self.by_label.result()
+
+
+def evaluate(model: Model, dataset: Dataset, ks: Sequence[int] = (1, 3, 5), **options: Any) -> dict[str, Any]:
+    return measure(model, dataset, ks, **options).result()
+
+
+def measure(
+    model: Model,
+    dataset: Dataset,
+    ks: Sequence[int] = (1, 3, 5),
+    *,
+    exclude: Any = None,
+    search: str = "auto",
+    only: Any = None,
+    **options: Any,
+) -> Evaluation:
+    """`exclude` and `only` keep labels from being predicted, and the true labels stay. `options` are `Evaluation`'s."""
+    (rows, labels), most = dataset.labels.shape, model.schema.labels
+    evaluation = Evaluation(model, labels, ks, **options)
+    if dataset.features.shape[0] != rows:
+        raise DataError(f"there are {dataset.features.shape[0]:,} rows of features, but {rows:,} of labels.")
+    exclude, k = as_exclusions(exclude, rows, model.schema), max(*evaluation.ranking.ks, _LEAST_FETCH)
+
+    def predict(some: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        given, banned = dataset.unlabelled.take(some), None if exclude is None else exclude[some]
+        return some, *model.predict(given, k, exclude=banned, search=search, probabilities=True, only=only)
+
+    left = np.arange(rows)
+    while len(left):
+        step, unfinished = max(_BLOCK_LABELS // min(k, most), 1), []
+        # In threads, so that a GPU has the next block while the host counts this one.
+        for some, ids, probabilities in ordered_map(predict, np.split(left, range(step, len(left), step)), 2):
+            is_whole = (probabilities[:, -1] < evaluation.threshold) | (k >= most)
+            evaluation.add(ids[is_whole], probabilities[is_whole], dataset.labels[some[is_whole]])
+            unfinished.append(some[~is_whole])  # more of their labels may pass
+        left, k = np.concatenate(unfinished), 8 * k
+    return evaluation

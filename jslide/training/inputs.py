@@ -1,0 +1,81 @@
+"""What a run takes from the model that it starts from, and its last steps with the data. It imports no JAX."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Collection
+from typing import Any
+
+from jslide.components.label_text.label_text import LabelText
+from jslide.components.network.network import SparseNetwork
+from jslide.config.keys import Config
+from jslide.data.dataset import Dataset
+from jslide.data.label_text import Meanings, with_meanings
+from jslide.data.rare_terms import LEAST_ROWS, without_rare_terms
+from jslide.data.schema import Schema
+from jslide.errors import ConfigError
+from jslide.io.options import INHERITED_KEYS, ReadOptions, read_settings
+from jslide.model.model import Model
+
+
+def prepared(
+    config: Config, data: Dataset, schema: Schema, meanings: Meanings, base: Model | None
+) -> tuple[Config, Dataset, Schema]:
+    """With the labels' text, and without the words that are too rare to be stored."""
+    texts = base and base.components.get("label_text")
+    data, schema = with_meanings(
+        data, schema, meanings, texts.features if isinstance(texts, LabelText) else None
+    )
+    rows = data.labels.shape[0] + (base.training_rows if base else 0)
+    least = config.min_word_rows or (2 if rows >= LEAST_ROWS and not config.neighbours else 1)
+    data, schema = without_rare_terms(data, schema, least, base.schema.features if base else 0)
+    return dataclasses.replace(config, min_word_rows=least), data, schema
+
+
+def like_base(base: Model | None, config: Config, given: Collection[str], name: str | None) -> Config:
+    """`config` with the network of the model that it starts from, and the reading options it inherits."""
+    if base is None:
+        return config
+    if config.encoder or "pretrained" in base.components:
+        raise ConfigError(
+            "init_from does not go with a pretrained encoder, since a model keeps no text of its rows. "
+            "Train on all rows anew. To start from a tuned encoder, write it with export --encoder, and set "
+            "encoder to that folder."
+        )
+    shape = base.components["network"]
+    assert isinstance(shape, SparseNetwork)
+    network: dict[str, Any] = {
+        "hidden": tuple(map(len, shape.biases)),
+        "activation": shape.activation,
+        "head": "dot" if shape.labels.scale is None else "cosine",
+        "output_bias": shape.labels.bias is not None,
+        "normalize": shape.normalize,
+        "value_power": shape.value_power,
+    }
+    for key, value in network.items():
+        if key in given and getattr(config, key) not in (value, None):
+            now, then = json.dumps(getattr(config, key)), json.dumps(value)
+            raise ConfigError(f"{key} is {now}, but {name} has {then}. Leave it unset.")
+    schema, options = base.schema, base_reading(base, config, given)
+    if schema.featurizer and "ngrams" in given and config.ngrams < schema.featurizer.ngrams:
+        raise ConfigError(
+            f"ngrams is {config.ngrams}, but {name} has {schema.featurizer.ngrams}, and its "
+            "longer runs of words would go unread. Leave it unset."
+        )
+    # Detected columns stay unset, or a run repeated from config.toml would require them of every file.
+    inherited = {key: getattr(options, key) for key in INHERITED_KEYS if key not in schema.detected}
+    if "weights_dtype" not in given:
+        inherited["weights_dtype"] = base.settings.get("weights_dtype", "float32")
+    if config.mixed_precision is None:  # which would round the weights that it starts from
+        inherited["mixed_precision"] = False
+    if config.label_text == "auto" and "label_text" not in base.components:
+        inherited["label_text"] = "none"
+    return dataclasses.replace(config, **network, **inherited, scale=config.scale or shape.labels.scale)
+
+
+def base_reading(base: Model, config: Config, given: Collection[str]) -> ReadOptions:
+    settings, schema = read_settings(config), base.schema
+    # config.toml has an empty text_columns where they were left to be detected.
+    named = {key for key in settings if key in given and (settings[key] or key not in schema.detected)}
+    return schema.reading({k: v for k, v in settings.items() if k in named or k not in INHERITED_KEYS})

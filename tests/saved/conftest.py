@@ -1,8 +1,0 @@
-import pytest
-
-from tests.inference.conftest import X, model, random_model  # noqa: F401
-
-
-@pytest.fixture(scope="session")
-def make_model():
-    return random_model
