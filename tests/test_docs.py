@@ -34,7 +34,7 @@ def steps(page):
             yield f"__import__('subprocess').run({command!r}, check=True)"
 
 
-def run_page(page, folder):
+def run_page(page, folder, source=ROOT):
     work, python = folder / "work", folder / "bin" / "python"
     for place in (work, python.parent):
         place.mkdir()
@@ -47,21 +47,56 @@ def run_page(page, folder):
         program.chmod(0o755)
     # A reader has one device, not the several that the other tests simulate.
     env = {key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES"}
-    env |= {"PATH": f"{python.parent}{os.pathsep}{env['PATH']}", "PYTHONPATH": str(ROOT)}
+    env |= {"PATH": f"{python.parent}{os.pathsep}{env['PATH']}", "PYTHONPATH": str(source)}
     command = [sys.executable, "-c", "\n".join(steps(page))]
     return subprocess.run(
         command, cwd=work, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900
     )
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if any(steps(page))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+ARCHITECTURE = ROOT / "docs" / "architecture.md"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(steps(page)) and page != ARCHITECTURE], ids=lambda page: page.name
+)
 @pytest.mark.slow
 def test_the_code_on_a_page_runs(page, tmp_path):
     done = run_page(page, tmp_path)
     assert done.returncode == 0, f"{done.stdout[-2000:]}\n{done.stderr[-6000:]}"
+
+
+@pytest.mark.slow
+def test_a_component_is_added_as_the_architecture_page_says(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "jslide", source / "jslide")
+    components = source / "jslide" / "components"
+    (toy,) = (block[3] for block in BLOCK.finditer(ARCHITECTURE.read_text("utf-8")) if block[2] == "py")
+    (components / "lengths").mkdir()
+    (components / "lengths" / "__init__.py").touch()
+    (components / "lengths" / "lengths.py").write_text(toy)
+    with open(components / "__init__.py", "a") as registry:
+        registry.write("from jslide.components.lengths.lengths import Lengths\nCOMPONENTS += (Lengths,)\n")
+    done = run_page(ARCHITECTURE, tmp_path, source)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text("utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.is_file(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 @pytest.mark.parametrize(

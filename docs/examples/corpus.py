@@ -27,16 +27,16 @@ def number(lists: Iterable[Iterable[str]], least: int = 1) -> dict[str, int]:
     return {name: i for i, (name, count) in enumerate(counts.most_common()) if count >= least}
 
 
-def pad(lists: Sequence[Sequence[int]], places: int) -> np.ndarray:
-    """The first `places` ids of each list, then -1."""
-    padded = np.full((len(lists), places), -1, np.int32)
+def pad(lists: Sequence[Sequence[int]], slots: int) -> np.ndarray:
+    """The first `slots` ids of each list, then -1."""
+    padded = np.full((len(lists), slots), -1, np.int32)
     for row, ids in zip(padded, lists, strict=True):
-        row[: len(ids)] = ids[:places]
+        row[: len(ids)] = ids[:slots]
     return padded
 
 
 def batches(rows: np.ndarray, size: int) -> np.ndarray:
-    """[batches, size, places]. Rows of -1 fill the last batch."""
+    """[batches, size, slots]. Rows of -1 fill the last batch."""
     filled = np.pad(rows, ((0, -len(rows) % size), (0, 0)), constant_values=-1)
     return filled.reshape(-1, size, rows.shape[1])
 

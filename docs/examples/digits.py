@@ -83,16 +83,16 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
         return model, nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
 
     results = {}
-    for twin, step in (("sampled", sampled_step), ("full", full_step)):
-        model, optimizer = start(twin == "sampled")
+    for kind, step in (("sampled", sampled_step), ("full", full_step)):
+        model, optimizer = start(kind == "sampled")
         rng = np.random.default_rng(given.seed)
         for _ in range(given.epochs):
             for rows in rng.permutation(train).reshape(-1, BATCH):
                 model, optimizer = step(model, optimizer, images[rows], digits[rows])
-            if twin == "sampled":
+            if kind == "sampled":
                 model.head.rebuild()
-        results[twin] = 100 * np.mean(np.asarray(predict(model, images[test])) == digits[test])
-        print(f"digits, {twin}: test accuracy {results[twin]:.2f}", flush=True)
+        results[kind] = 100 * np.mean(np.asarray(predict(model, images[test])) == digits[test])
+        print(f"digits, {kind}: test accuracy {results[kind]:.2f}", flush=True)
     return results
 
 

@@ -1,4 +1,4 @@
-"""SASRec (NNX) recommends the next item. An item's vector is its title, through a tower, plus a free row.
+"""SASRec (NNX) recommends the next item. An item's vector is its title, through a tower, plus an embedding.
 
     python docs/examples/next_item.py data/amazon-beauty
 
@@ -52,13 +52,13 @@ class Block(nnx.Module):
 class SASRec(nnx.Module):
     def __init__(self, titles: np.ndarray, head: jslide.SampledHead, given: Any, rngs: nnx.Rngs) -> None:
         self.head, self.tower = head, nnx.data(Tower(titles, head.width, rngs) if given.titles else None)
-        self.places = nnx.Param(0.02 * jax.random.normal(rngs(), (given.length, head.width)))
+        self.positions = nnx.Param(0.02 * jax.random.normal(rngs(), (given.length, head.width)))
         self.blocks = nnx.List(Block(head.width, given.dropout, rngs) for _ in range(given.layers))
         self.norm, self.drop = nnx.LayerNorm(head.width, rngs=rngs), nnx.Dropout(given.dropout, rngs=rngs)
 
-    def __call__(self, items: jax.Array, free_rows: jax.Array) -> jax.Array:
+    def __call__(self, items: jax.Array, embeddings: jax.Array) -> jax.Array:
         """Items go in as the same vectors that they are scored by."""
-        x = self.drop(self.norm(free_rows + (self.tower(items) if self.tower else 0) + self.places[...]))
+        x = self.drop(self.norm(embeddings + (self.tower(items) if self.tower else 0) + self.positions[...]))
         for block in self.blocks:
             x = block(x)
         return x
@@ -70,8 +70,8 @@ def train(state: Any, histories: jax.Array) -> Any:
     """Over [steps, batch, length + 1]."""
     (model, optimizer), items, following = state, histories[:, :-1], histories[:, 1:]
 
-    def loss(model: SASRec, free_rows: jax.Array) -> tuple:
-        return model.head.loss(model(items, free_rows), following, label_encoder=model.tower)
+    def loss(model: SASRec, embeddings: jax.Array) -> tuple:
+        return model.head.loss(model(items, embeddings), following, label_encoder=model.tower)
 
     (grads, rows_grad), update = nnx.grad(loss, argnums=(0, 1), has_aux=True)(model, model.head.table(items))
     model.head.update(update, model.head.table.gradient(items, rows_grad))
@@ -145,16 +145,16 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
         return model, nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
 
     results = {}
-    for twin in [given.only] if given.only else samplers:
-        model, _ = train(start(samplers[twin]), steps)
+    for kind in [given.only] if given.only else samplers:
+        model, _ = train(start(samplers[kind]), steps)
         model.eval()
-        line = f"next item, {twin}, recall@10 / nDCG@10"
+        line = f"next item, {kind}, recall@10 / nDCG@10"
         for name, held in (("validation", [user[:-1] for user in users]), ("test", users)):
             hidden, shown = score(model, held, given.length)
             line += "; {} {:.2f} / {:.2f}, or with none hidden {:.2f} / {:.2f}".format(
                 name, *(scores[metric] for scores in (hidden, shown) for metric in ("recall@10", "ndcg@10"))
             )
-            results[twin] = hidden["recall@10"]
+            results[kind] = hidden["recall@10"]
         print(line, flush=True)
     return results
 

@@ -28,8 +28,8 @@ class Transformer(nn.Module):
     def __call__(self, vectors: jax.Array, train: bool = False) -> jax.Array:
         width, causal = vectors.shape[-1], nn.make_causal_mask(vectors[..., 0], dtype=bool)
         drop = nn.Dropout(self.dropout, deterministic=not train)
-        places = self.param("places", nn.initializers.normal(0.3), (1, *vectors.shape[1:]))
-        x = drop(nn.LayerNorm()(vectors) + places)
+        positions = self.param("positions", nn.initializers.normal(0.3), (1, *vectors.shape[1:]))
+        x = drop(nn.LayerNorm()(vectors) + positions)
         for _ in range(self.layers):
             x += drop(nn.MultiHeadAttention(4)(nn.LayerNorm()(x), mask=causal))
             x += drop(nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(nn.LayerNorm()(x)))))
@@ -114,13 +114,13 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
         )
 
     results = {}
-    for twin in [given.only] if given.only else samplers:
-        (params, _, head), active = train(encoder, chain, start(samplers[twin]), steps)
-        line = f"next word, {twin}: at most {active.max():,} of {labels:,} words a step"
+    for kind in [given.only] if given.only else samplers:
+        (params, _, head), active = train(encoder, chain, start(samplers[kind]), steps)
+        line = f"next word, {kind}: at most {active.max():,} of {labels:,} words a step"
         for name in ("valid", "test"):
             held = batches(windows(streams[name], given.length), given.batch)
-            results[twin] = float(perplexity(encoder, params, head, held))
-            line += f"; {name} perplexity {results[twin]:.1f}"
+            results[kind] = float(perplexity(encoder, params, head, held))
+            line += f"; {name} perplexity {results[kind]:.1f}"
         print(line, flush=True)
     return results
 

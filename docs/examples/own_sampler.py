@@ -17,7 +17,7 @@ class MeanQuerySampler:
     draws: int
 
     def build(self, key: jax.Array, table: jax.Array, queries: jax.Array | None = None) -> jax.Array:
-        """Each label's chance in one draw. Half is spread evenly, which bounds every label's weight."""
+        """Each label's probability in one draw. Half is spread evenly, which bounds every label's weight."""
         query = jnp.zeros(table.shape[1]) if queries is None else queries.mean(axis=0)
         return 0.5 * jax.nn.softmax(table.astype(query.dtype) @ query) + 0.5 / self.labels
 
@@ -29,12 +29,12 @@ class MeanQuerySampler:
         positives: jslide.SparseRows,
         row_mask: jax.Array,
     ) -> jslide.Active:
-        def log_chance(ids: jax.Array) -> jax.Array:
-            """Of being drawn at least once: 1 - (1 - p) ** draws."""
+        def log_q(ids: jax.Array) -> jax.Array:
+            """The log probability of being drawn at least once: 1 - (1 - p) ** draws."""
             return jnp.log(-jnp.expm1(self.draws * jnp.log1p(-tables[ids])))
 
         drawn = jax.random.choice(key, self.labels, (self.draws,), p=tables)
-        return jslide.active_set(positives, drawn, log_chance, self.labels)
+        return jslide.active_set(positives, drawn, log_q, self.labels)
 
 
 def main() -> None:

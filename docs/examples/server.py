@@ -38,8 +38,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(answer).encode())
 
     def tags(self, texts: list[str], k: int = 5, only: list[str] | None = None) -> list[dict[str, float]]:
-        ids, chances = self.model.predict(texts, k, probabilities=True, only=only)
-        names, rows = self.model.label_names, zip(ids.tolist(), chances.tolist(), strict=True)
+        ids, scores = self.model.predict(texts, k, probabilities=True, only=only)
+        names, rows = self.model.label_names, zip(ids.tolist(), scores.tolist(), strict=True)
         return [{names[i] if names else i: p for i, p in zip(*row, strict=True) if i >= 0} for row in rows]
 
 

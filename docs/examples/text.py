@@ -94,8 +94,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
 
     start = jax.jit(lambda sampler: Model(len(word_ids), sampler, labels, steps, given), static_argnums=0)
     results = {}
-    for twin in [given.only] if given.only else samplers:
-        model, rng = start(samplers[twin]), np.random.default_rng(given.seed)
+    for kind in [given.only] if given.only else samplers:
+        model, rng = start(samplers[kind]), np.random.default_rng(given.seed)
         for _ in range(given.epochs):
             # A row with more labels than places gets another choice of them in each epoch.
             chosen = [rng.permutation(ids) if len(ids) > given.places else ids for ids in truth["train"]]
@@ -105,13 +105,13 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
                 if step % 50 == 0:
                     model.head.rebuild()
                 model = train_step(model, inputs[step], targets)
-        active = given.batch * given.places + given.negatives if twin == "sampled" else labels
-        line = f"text, {twin}: at most {active:,} of {labels:,} labels a step"
+        active = given.batch * given.places + given.negatives if kind == "sampled" else labels
+        line = f"text, {kind}: at most {active:,} of {labels:,} labels a step"
         for name in ("held out", "test"):
             best = np.concatenate([predict(model, batch) for batch in batches(words[name], given.batch)])
             hits = np.array([np.isin(ids, true) for ids, true in zip(best, truth[name], strict=False)])
-            results[twin] = 100 * hits[:, 0].mean()
-            line += f"; {name} P@1 {results[twin]:.2f}, P@5 {100 * hits.mean():.2f}"
+            results[kind] = 100 * hits[:, 0].mean()
+            line += f"; {name} P@1 {results[kind]:.2f}, P@5 {100 * hits.mean():.2f}"
         print(line, flush=True)
     return results
 

@@ -61,7 +61,8 @@ def test_keys_at_odds_are_refused(settings):
 
 
 def test_the_docs_list_every_key_with_its_default_and_choices():
-    page = (ROOT / "docs" / "commands.md").read_text("utf-8").partition("## Config keys")[2]
+    pages = ((ROOT / "docs" / name).read_text("utf-8") for name in ("commands.md", "gslide.md"))
+    page = "\n".join(text.partition("## Config keys")[2].partition("\n## ")[0] for text in pages)
     rows = {row[1]: row for row in re.finditer(r"(?m)^\| `(\w+)` \| (.*?) \| (.*) \|$", page)}
     assert sorted(rows) == sorted(KEYS)
     for field in (field for field in dataclasses.fields(Config) if field.name in KEYS):
