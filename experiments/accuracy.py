@@ -40,7 +40,7 @@ def run(folder: Path, samplers: list[str], seeds: int, settings: dict[str, Any])
             config = Config.from_settings(
                 SAMPLERS[sampler] | settings | {"seed": seed, "test_each_epoch": True}
             )
-            model, progress, _ = Run(config, data, schema, test=test).train()
+            model, progress = Run(config, data, schema, test=test).train()
             scores = evaluate(model, test)
             line = {
                 "data": folder.name,

@@ -1,4 +1,4 @@
-"""The yardstick: time one full-softmax training step as a JAX user would write it.
+"""the baseline: time one full-softmax training step as a JAX user would write it.
 
     python experiments/dense_baseline.py [--features 135909 --labels 670091 --batch 256]
 

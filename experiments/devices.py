@@ -46,7 +46,7 @@ def main() -> None:
     for devices in arguments.devices:
         config, scores = dataclasses.replace(base, devices=devices), []
         for seed in range(arguments.seeds):
-            model, _, _ = Run(dataclasses.replace(config, seed=seed), data, schema).train()
+            model, _ = Run(dataclasses.replace(config, seed=seed), data, schema).train()
             scores.append(evaluate(model, test)["p@1"])
         line = {
             "data": arguments.data.name,

@@ -2,9 +2,9 @@
 
     python experiments/encoder_speed.py data/debian-text/train.jsonl [--encoder NAME --batch 256 --tokens 128]
 
-Both read the same rows with the same cut-off, multiply in bfloat16 on a card, and train a vector a label
+Both read the same rows with the same cut-off, multiply in bfloat16 on a GPU, and train a vector a label
 against uniform negatives. Neither reads label text. The first epoch warms up, and the second is timed.
-PyTorch gets its batches tokenized and on the card beforehand, each padded to its longest row.
+PyTorch gets its batches tokenized and on the GPU beforehand, each padded to its longest row.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def torch_seconds(given: argparse.Namespace, data: Dataset, device: torch.device
     tokenizer, model = AutoTokenizer.from_pretrained(given.encoder), AutoModel.from_pretrained(given.encoder)
     labels = torch.nn.Embedding(data.labels.shape[1], model.config.hidden_size)
     both = torch.nn.ModuleList([model, labels]).to(device).train()
-    adam, is_card = torch.optim.Adam(both.parameters(), 3e-4, fused=True), device.type == "cuda"
+    adam, is_gpu = torch.optim.Adam(both.parameters(), 3e-4, fused=True), device.type == "cuda"
     rng, batches = np.random.default_rng(0), []
     order = rng.permutation(len(data.texts))
     for rows in np.split(order, range(given.batch, len(order), given.batch)):
@@ -52,7 +52,7 @@ def torch_seconds(given: argparse.Namespace, data: Dataset, device: torch.device
     def epoch() -> float:
         began = time.perf_counter()
         for inputs, owners, active in batches:
-            with torch.autocast(device.type, torch.bfloat16, enabled=is_card):
+            with torch.autocast(device.type, torch.bfloat16, enabled=is_gpu):
                 sums = (model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
                 rows, columns = map(torch.nn.functional.normalize, (sums, labels(active)))
                 logs = (SCALE * rows @ columns.T).log_softmax(1)
@@ -60,7 +60,7 @@ def torch_seconds(given: argparse.Namespace, data: Dataset, device: torch.device
             adam.zero_grad()
             loss.backward()
             adam.step()
-        loss.item()  # waits for the card
+        loss.item()  # waits for the GPU
         return time.perf_counter() - began
 
     epoch()

@@ -31,7 +31,7 @@ _BATCHES = 8
 
 
 def mass_found(model: jslide.Model, data: Dataset, test: Dataset) -> dict[str, float]:
-    """In percent, beside the share of the labels that were drawn, which is what chance would find."""
+    """In percent, beside the share of the labels that were drawn, which is what probability would find."""
     sampler = Architecture.of(Config.from_stored(model.settings), data).head["sampler"]
     size, table = model.settings["batch_size"], jnp.asarray(model.label_vectors())
     rows = np.random.default_rng(0).permutation(test.labels.shape[0])[: _BATCHES * size]
@@ -68,9 +68,7 @@ def main() -> None:
         for sampler in ("lsh", "uniform"):
             for seed in range(arguments.seeds):
                 own = {"active_labels": round(percent * schema.labels / 100), "seed": seed}
-                model, _, _ = Run(
-                    Config.from_settings(common | SAMPLERS[sampler] | own), data, schema
-                ).train()
+                model, _ = Run(Config.from_settings(common | SAMPLERS[sampler] | own), data, schema).train()
                 scores = evaluate(model, test)
                 figures = {key: scores[key] for key in ("p@1", "p@5")} | mass_found(model, data, test)
                 line = {"data": arguments.folder.name, "sampler": sampler, "percent": percent, "seed": seed}

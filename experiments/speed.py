@@ -1,4 +1,4 @@
-"""Milliseconds a training step, feeding and rebuilds included, beside the full-softmax yardstick.
+"""Milliseconds a training step, feeding and rebuilds included, beside the full-softmax baseline.
 
     python experiments/speed.py                  # the two headline settings
     python experiments/speed.py --all            # every case
@@ -62,7 +62,7 @@ class Case(NamedTuple):
     shape: str
     settings: dict[str, Any]
     heavy_tails: bool = False
-    labels: int | None = None  # spread the shape's labels over this many; no yardstick fits then
+    labels: int | None = None  # spread the shape's labels over this many; no baseline fits then
 
 
 CASES = {
@@ -287,7 +287,7 @@ def main() -> None:
     made = {
         shape: make_shaped(SHAPES[shape], arguments.fraction) for shape in {CASES[n].shape for n in names}
     }
-    if "torch" in arguments.rivals:  # leaves it room on the card
+    if "torch" in arguments.rivals:  # leaves it room on the GPU
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     prepare_jax()
     for name in names:

@@ -1,4 +1,4 @@
-"""Faults that the user can mend. The commands print them as one message and exit with status 2."""
+"""Errors that the user can fix. The commands print them as one message and exit with status 2."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class DataError(InputError):
     """Data cannot be read or used.
 
     Args:
-        cause: What is wrong, and how to mend it.
+        cause: What is wrong, and how to fix it.
         path: The file, if it is one.
         line: From 1; None for the file as a whole.
     """

@@ -107,12 +107,24 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
             getattr(init_from, "model_", init_from),
         )
         run = run_in_memory(self._settings(), X, labels, form.names, weights, self.label_text, base)
-        model, progress, _ = run.train()
+        model, progress = run.train()
         if not run.schema.featurizer:
             validate_data(self, X if hasattr(X, "columns") else run.data.features, skip_check_array=True)
         self.model_, self._form = model, form.with_names(list(model.schema.label_ids))
         self.classes_, self.history_ = self._form.classes, progress.history
         self._had_blank_rows = bool(_is_blank(run.data.features).any())
+        return self
+
+    def calibrate(self, X: Any, y: Any) -> SlideClassifier:
+        """Fits the probabilities and thresholds again, as is needed after `fit` with `init_from`.
+
+        Args:
+            X: As for `fit`: 500 labelled rows or more, which it was not trained on.
+            y: Likewise. Labels that `fit` never saw are left out.
+        """
+        rows, (labels, form) = self._rows(X), read_labels(y, lists_may_be_matrix=self._form.kind != "lists")
+        with_empty_last = make_csr(labels.data, labels.indices, labels.indptr, labels.shape[1] + 1)
+        self.model_ = self.model_.calibrate(rows, with_empty_last[:, self._columns_in(form)])
         return self
 
     def predict(self, X: Any) -> Any:

@@ -33,7 +33,7 @@ def ranking_metrics(
 
     Args:
         ids: [rows, n] predicted labels, best first, as `top_k` and `predict` give them.
-        targets: The true labels: ids, [rows] or [rows, n] with -1 in empty places; or a sparse matrix.
+        targets: The true labels: ids, [rows] or [rows, n] with -1 in empty slots; or a sparse matrix.
         ks: The ranks to score at.
         label_counts: [labels], each one's training rows. It adds propensity-scored "psp@k" and "psndcg@k".
         training_rows: Their number, by default the sum of the counts, which is right for one label a row.
@@ -166,7 +166,7 @@ class LabelTotals:
         self._threshold, self._errors, self._pairs = threshold, np.zeros(_BINS), 0
 
     def add(self, labels: csr_matrix, ids: np.ndarray, probabilities: np.ndarray) -> None:
-        """`ids` and `probabilities` are [rows, n], best first, and have every label that passes the threshold."""
+        """`ids` and `probabilities` are [rows, n], best first, with every label over the threshold."""
         is_top = np.broadcast_to(np.arange(ids.shape[1]) < TOP, ids.shape)
         rows, ranks = np.nonzero((ids >= 0) & (is_top | (probabilities >= self._threshold)))
         width = ranks.max(initial=0) + 1

@@ -115,10 +115,10 @@ def lower_for_cuda(monkeypatch):
 
     def lower(function, *args):
         monkeypatch.setattr("jslide.ops.backend._is_recent_gpu", lambda: True)  # so products are in bfloat16
-        card = jax.sharding.AbstractDevice(
+        gpu = jax.sharding.AbstractDevice(
             device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda"
         )
-        mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=gpu)
         with use_backend("pallas"), jax.sharding.use_abstract_mesh(mesh):
             text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
         return sum("custom_call" in line and "triton" in line for line in text.splitlines())

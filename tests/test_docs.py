@@ -76,8 +76,8 @@ def test_a_component_is_added_as_the_architecture_page_says(tmp_path):
     (components / "lengths").mkdir()
     (components / "lengths" / "__init__.py").touch()
     (components / "lengths" / "lengths.py").write_text(toy)
-    with open(components / "__init__.py", "a") as registry:
-        registry.write("from jslide.components.lengths.lengths import Lengths\nCOMPONENTS += (Lengths,)\n")
+    registry, line = components / "__init__.py", "from jslide.components.lengths.lengths import Lengths\n"
+    registry.write_text(registry.read_text().replace("from jslide", line + "from jslide", 1))
     done = run_page(ARCHITECTURE, tmp_path, source)
     assert done.returncode == 0, done.stderr[-6000:]
 

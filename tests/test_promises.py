@@ -32,7 +32,8 @@ def planted(tmp_path_factory):
     texts += ["Quentin Zyzzyva 5550199 xerostomia"] * 2
     rows = zip(texts, [*labels, ["t1"], ["t1"]], strict=True)
     (folder / "rows.jsonl").write_text("".join(json.dumps({"text": x, "labels": y}) + "\n" for x, y in rows))
-    line = f"--train {folder}/rows.jsonl --out {folder}/model --set hidden=16 epochs=3 batch_size=64 learning_rate=0.03"
+    line = f"--train {folder}/rows.jsonl --out {folder}/model"
+    line += " --set hidden=16 epochs=3 batch_size=64 learning_rate=0.03"
     return folder / "model", run(train, f"{line} ranker_rows=500")
 
 
@@ -50,6 +51,7 @@ def test_no_file_holds_the_words_of_one_row_or_an_entry_for_each_row(planted):
 def test_with_no_test_file_the_figures_are_of_held_out_rows(planted):
     assert "held out" in planted[1]["scored"] and planted[1]["rows"] == 800
     assert 50 < planted[1]["p@1"] < 72
+    assert run(train, f"--out {planted[0]} --resume")["p@1"] == planted[1]["p@1"]
 
 
 def test_repeated_rows_do_not_flatter_the_precision():

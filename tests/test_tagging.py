@@ -1,4 +1,4 @@
-"""Label text, subwords, the ranker and its decisions, from the commands and the library, on made-up text."""
+"""Label text, subwords, the reranker and its decisions, from commands and library, on made-up text."""
 
 import contextlib
 import csv
@@ -208,7 +208,7 @@ def test_a_run_that_is_stopped_in_each_pass_ends_the_same(model, monkeypatch):
 def test_resuming_a_finished_run_refuses_other_labels_or_text():
     line = f"--out model --resume {SETTINGS} --label-text labels.csv --test test.jsonl --train "
     assert run(train, line + "train.jsonl")["p@1"] == json.loads(Path("result.json").read_text())["p@1"]
-    word = min(WORDS[200:])  # renamed so that it keeps its place in the vocabulary
+    word = min(WORDS[200:])  # renamed so that it keeps its position in the vocabulary
     for old, new in ((word, word + "a"), ('"t001", "t', '"t002", "t')):
         Path("other.jsonl").write_text(Path("train.jsonl").read_text().replace(old, new))
         with pytest.raises(jslide.ConfigError, match="other training data"):
@@ -237,6 +237,11 @@ def test_the_estimator_takes_a_table_and_label_text_and_retrains(model, caplog):
         0
     ].tolist() == [["new"], ["t091"]]
     assert again.predict_top_k([WORDS[LABELS - 1]], 1)[0].tolist() == [["t099"]]  # it keeps its text
+    again.set_params(precision=0.7).calibrate(FRAME, FRAME["labels"])
+    pairs = [
+        label in row["labels"] for own, row in zip(again.predict(FRAME), TEST, strict=True) for label in own
+    ]
+    assert 0.7 <= np.mean(pairs) < 0.8
 
 
 def test_the_xmc_repository_s_raw_text_loads_with_no_settings(tmp_path, caplog):

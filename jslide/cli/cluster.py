@@ -11,7 +11,7 @@ logger = logging.getLogger("jslide")
 
 _WAIT_SECONDS = 1800
 _TASKS_A_HOST = ("SLURM_STEP_TASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-_MOST_CARDS = 64  # ids past a host's last are ignored
+_MOST_GPUS = 64  # ids past a host's last are ignored
 
 
 def join_processes(coordinator: str | None, count: int | None, index: int | None) -> bool:
@@ -26,12 +26,12 @@ def join_processes(coordinator: str | None, count: int | None, index: int | None
     logger.info(
         f"Waiting up to {_WAIT_SECONDS // 60} minutes for {count or 'the'} processes to meet at {place}."
     )
-    cards = (
-        list(range(_MOST_CARDS)) if _is_alone_on_host() and "JAX_LOCAL_DEVICE_IDS" not in os.environ else None
+    gpus = (
+        list(range(_MOST_GPUS)) if _is_alone_on_host() and "JAX_LOCAL_DEVICE_IDS" not in os.environ else None
     )
     try:
         address = None if coordinator == "auto" else coordinator
-        jax.distributed.initialize(address, count, index, cards, initialization_timeout=_WAIT_SECONDS)
+        jax.distributed.initialize(address, count, index, gpus, initialization_timeout=_WAIT_SECONDS)
     except (ValueError, RuntimeError) as error:
         raise ConfigError(f"cannot join the other processes ({error}). Check --coordinator.") from None
     if jax.process_index():
@@ -40,6 +40,6 @@ def join_processes(coordinator: str | None, count: int | None, index: int | None
 
 
 def _is_alone_on_host() -> bool:
-    """Under Slurm or Open MPI, JAX gives each process one card, even if it is its host's only one."""
+    """Under Slurm or Open MPI, JAX gives each process one GPU, even if it is its host's only one."""
     counts = next((os.environ[name] for name in _TASKS_A_HOST if name in os.environ), "")  # such as 1(x4),1
     return all(part.partition("(")[0] == "1" for part in counts.split(","))

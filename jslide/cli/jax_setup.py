@@ -23,20 +23,20 @@ def prepare_jax(cache: bool = True) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"].lower() in ("false", "0"):
             os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # only a ceiling, by default 0.75
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # real faults still arrive as exceptions
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # real errors still arrive as exceptions
     if cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         _cache_compilations(cache_folder() / "jax")
 
 
 def warn_if_gpu_unused() -> None:
-    """Starts JAX. Says nothing to one who asked for the CPU, or hid the cards."""
+    """Starts JAX. Says nothing to one who asked for the CPU, or hid the GPUs."""
     import jax
 
     asked = os.environ.get("JAX_PLATFORMS") or os.environ.get("JAX_PLATFORM_NAME") or ""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if has_nvidia_gpu() and not (asked.startswith("cpu") or hidden) and jax.default_backend() == "cpu":
         logger.warning(
-            "This machine has an NVIDIA card, but JAX is running on the CPU. Install JAX with CUDA "
+            "This machine has an NVIDIA GPU, but JAX is running on the CPU. Install JAX with CUDA "
             '(pip install "jax[cuda12]"), or set JAX_PLATFORMS=cpu if this is meant.'
         )
 
@@ -58,5 +58,5 @@ def _cache_compilations(folder: Path) -> None:
             os.environ[name.upper()] = str(value)
             if "jax" in sys.modules:  # it has read the environment already
                 sys.modules["jax"].config.update(name, value)
-    # JAX compiles again, and the user has nothing to mend.
+    # JAX compiles again, and the user has nothing to fix.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -99,11 +99,13 @@ def open_request(arguments: argparse.Namespace, own_keys: Sequence[str] = ()) ->
 
 def _read_only(path: str, schema: Schema) -> np.ndarray:
     """A catalogue may well have labels that the model lacks."""
-    names, faults = read_label_list(path, schema)
+    names, failures = read_label_list(path, schema)
     if not names:
-        raise faults[0] if faults else DataError("it has no labels. Write one a line.", display_name(path))
-    if faults:
-        logger.warning(f"{faults[0]} Such lines cannot be predicted, and there are {len(faults):,}.")
+        raise (
+            failures[0] if failures else DataError("it has no labels. Write one a line.", display_name(path))
+        )
+    if failures:
+        logger.warning(f"{failures[0]} Such lines cannot be predicted, and there are {len(failures):,}.")
     return as_label_set(names, schema, "--only")
 
 

@@ -34,7 +34,7 @@ def lazy_main(module: str) -> Callable[..., None]:
 
 
 def run_command(main: Callable[[], None]) -> NoReturn:
-    """Runs `main` and exits. A fault that the user can mend is one message and status 2."""
+    """Runs `main` and exits. An error that the user can fix is one message and status 2."""
     if sys.stdout is sys.__stdout__ and isinstance(raw := getattr(sys.stdout, "buffer", None), io.RawIOBase):
         # Unbuffered, as under PYTHONUNBUFFERED, Python drops whatever a short write leaves over.
         sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), line_buffering=True)
@@ -46,7 +46,7 @@ def run_command(main: Callable[[], None]) -> NoReturn:
     _quiet_orbax()
     # Importing and tracing leave little garbage. This and the freeze below save a tenth of a small run.
     gc.set_threshold(100_000, 20, 100)
-    # NumPy's threads work beside the imports and the tracing, and wait this long for the GIL after every call.
+    # NumPy's threads run beside imports and tracing, and wait this long for the GIL after each call.
     sys.setswitchinterval(0.0005)
     status = 0
     try:
@@ -96,7 +96,7 @@ def _is_interrupted_import(error: BaseException | None) -> bool:
 
 
 def _describe(error: Exception) -> str | None:
-    """None for a fault of the program's own, which keeps its traceback."""
+    """None for an error of the program's own, which keeps its traceback."""
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, OSError):

@@ -44,9 +44,9 @@ def main(argv: list[str] | None = None) -> None:
 
 def _relabel(arguments: argparse.Namespace) -> None:
     schema = (old := load(arguments.model)).schema
-    removed, faults = read_label_list(arguments.remove, schema) if arguments.remove else ([], [])
-    if faults:
-        raise faults[0]
+    removed, failures = read_label_list(arguments.remove, schema) if arguments.remove else ([], [])
+    if failures:
+        raise failures[0]
     renamed = read_renames(arguments.rename, schema) if arguments.rename else {}
     added = _read_added(arguments.add, schema) if arguments.add else {}
     for path, labels in ((arguments.remove, removed), (arguments.rename, renamed)):

@@ -165,7 +165,7 @@ def _check(config: Config, arguments: argparse.Namespace) -> None:
 
 def _start_jax() -> None:
     """Beside the reading of a large file, which takes as long."""
-    # The main thread will meet any fault again, and report it.
+    # The main thread will meet any error again, and report it.
     with contextlib.suppress(Exception), ThreadPoolExecutor(1) as pool:
         pool.submit(importlib.import_module("jax").devices)  # mostly a wait for the driver
         importlib.import_module("jslide.training.results")

@@ -11,7 +11,7 @@ MOST_BUCKETS = 2**31 - 1  # every code is then an int32 below `PAD`
 
 def bucket_count(digits: int, values: int, base: int) -> int:
     """One more than the largest number whose digits, each in range(values), are read in `base`."""
-    return 1 + (values - 1) * sum(base**place for place in range(digits))
+    return 1 + (values - 1) * sum(base**position for position in range(digits))
 
 
 def most_digits(values: int, base: int) -> int:

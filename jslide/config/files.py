@@ -143,7 +143,7 @@ def _joined_path(parts: list[Any]) -> str | list[Any]:
 
 
 def _culprit(error: Exception, text: str) -> str:
-    """The line at fault, in which `repr` shows characters such as a no-break space."""
+    """The line in error, in which `repr` shows characters such as a no-break space."""
     found = re.search(r"line (\d+)", str(error))
     line = text.split("\n")[int(found[1]) - 1].strip(" \t") if found else ""
     return f", in {line[:80]!r}" if line else ""

@@ -90,14 +90,14 @@ class Config(ReadOptions):
     eps: float | None = _key(float, None, _ABOVE_ZERO)
     weight_decay: float = _key(float, 0.0, 0)
     second_moment: str | None = _key(("element", "row"))
-    rehearse: bool = _key(bool, True)  # with init_from: keep what the earlier model knew
+    rehearse: bool = _key(bool, True)  # with init_from: keep what the base model knew
     append: bool = _key(bool, False)  # with init_from: a new row never replaces one that it repeats
     seed: int = _key(int, 0, 0, _MOST)
 
     # Sampler
     sampler: str = _key(("shared", "per_row", "full"), "shared")
     active_labels: int | None = _key(int, None, 1, _MOST)  # capacity of the batch's set, or of a row's
-    weigh_draws: bool | None = _key(bool)  # by their chance, which makes the sampled sum unbiased
+    weigh_draws: bool | None = _key(bool)  # by their probability, which makes the sampled sum unbiased
     tables: int | None = _key(int, None, 0, 4096)
     hash: str = _key(("simhash", "wta", "densified_wta", "minhash"), "simhash")
     digits: int | None = _key(int, None, 1, 30)

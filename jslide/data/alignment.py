@@ -176,12 +176,12 @@ def follow_ids(data: Dataset, schema: Schema, name: str) -> Dataset:
 
 
 def _are_numbers(names: Sequence[str]) -> bool:
-    """As those of a classifier that was fitted on ids with gaps. A file's ids then mean names, not places."""
+    """As those of a classifier that was fitted on ids with gaps. A file's ids are then names."""
     return all(name.removeprefix("-").isdecimal() for name in names)
 
 
 def _by_number(labels: csr_matrix, names: Sequence[str]) -> tuple[csr_matrix, list[str]]:
-    """`labels` in the places of their names, and `names` with the new ones after them."""
+    """`labels` in the positions of their names, and `names` with the new ones after them."""
     distinct, ranks = np.unique(labels.indices, return_inverse=True)
     written = pa.array(distinct).cast(pa.large_string())
     ids = positions_in(written, names)

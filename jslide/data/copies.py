@@ -19,17 +19,18 @@ def first_copies(features: csr_matrix) -> np.ndarray:
     """For each row, the first that has exactly its features."""
     directions = np.random.default_rng(0).standard_normal((features.shape[1], 2), np.float32)
     keys = _product(features, directions).view(np.int64)[:, 0]
-    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
-    return firsts[places]
+    _, firsts, positions = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[positions]
 
 
-def near_copies(features: csr_matrix, firsts: np.ndarray) -> np.ndarray:
-    """For each row, the first of its group of near copies. `firsts` are from `first_copies`.
+def near_copies(features: csr_matrix, firsts: np.ndarray | None = None) -> np.ndarray:
+    """For each row, the first of its group of near copies. Pass `first_copies`' result if it is at hand.
 
     Rows are sorted by pairs of MinHashes that favour rare features, and each is compared with the next.
     """
     from scipy.sparse.csgraph import connected_components  # slow to import
 
+    firsts = first_copies(features) if firsts is None else firsts
     (count, width), rng = features.shape, np.random.default_rng(0)
     rarity = np.square(1 + np.log(count / np.maximum(column_counts(features), 1)), dtype=np.float32)
     hashes = [_least(features, rng.standard_exponential(width, np.float32) / rarity) for _ in range(_HASHES)]
@@ -47,8 +48,8 @@ def near_copies(features: csr_matrix, firsts: np.ndarray) -> np.ndarray:
     _, groups = connected_components(
         coo_matrix((np.ones(links.shape[1], bool), tuple(links)), (count, count))
     )
-    _, leaders, sizes = np.unique(groups, return_index=True, return_counts=True)
-    return np.where(sizes[groups] > max(_LARGEST_SHARE * count, 20), firsts, leaders[groups])
+    _, smallest, sizes = np.unique(groups, return_index=True, return_counts=True)
+    return np.where(sizes[groups] > max(_LARGEST_SHARE * count, 20), firsts, smallest[groups])
 
 
 def _product(features: csr_matrix, dense: np.ndarray) -> np.ndarray:

@@ -76,7 +76,9 @@ class _NamedStack:
     def __init__(self) -> None:
         self._names = pa.array([], pa.large_string())
         self._waiting: list[Named | Counts] = []
-        self._blocks: deque[tuple[csr_matrix, np.ndarray]] = deque()  # each with its columns' places in names
+        self._blocks: deque[tuple[csr_matrix, np.ndarray]] = (
+            deque()
+        )  # each with its columns' positions in names
         self._words: deque[tuple[csr_matrix, np.ndarray]] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jslide-read")
         self._tasks: list[Future[None]] = []
@@ -113,13 +115,13 @@ class _NamedStack:
 
 
 def _stacked(blocks: deque[tuple[csr_matrix, np.ndarray]], rank: np.ndarray, sorts: bool) -> csr_matrix:
-    """Column c of a block moves to `rank[places[c]]`. Each block is freed once it is copied."""
+    """Column c of a block moves to `rank[positions[c]]`. Each block is freed once it is copied."""
     offsets = offsets_of(np.concatenate([np.empty(0, np.int32), *(row_sizes(m) for m, _ in blocks)]))
     whole = make_csr(np.empty(offsets[-1], np.float32), np.empty(offsets[-1], np.int32), offsets, len(rank))
 
-    def copy(rows: tuple[int, int], block: csr_matrix, places: np.ndarray) -> None:
+    def copy(rows: tuple[int, int], block: csr_matrix, positions: np.ndarray) -> None:
         part = rows_between(whole, *rows)
-        part.data[:], part.indices[:] = block.data, rank[places][block.indices]
+        part.data[:], part.indices[:] = block.data, rank[positions][block.indices]
         if sorts:
             part.sort_indices()
 

@@ -49,16 +49,18 @@ class Bins:
 
     @classmethod
     def fit(cls, column: str, values: pa.Array) -> Bins:
-        numbers = values.drop_null().to_numpy()
+        """A knot is the mean of two adjacent values, so that none gives one row's value away."""
+        numbers, knots = np.sort(values.drop_null().to_numpy()), []
         # Where most values are alike, as zeros often are, the distinct ones still get knots among them.
-        levels = np.linspace(0, 1, KNOTS)
-        knots = [np.quantile(each, levels, method="nearest") for each in (numbers, np.unique(numbers))]
+        for each in (numbers, np.unique(numbers)):
+            means = each[:-1] / 2 + each[1:] / 2 if len(each) > 1 else each
+            knots.append(np.quantile(means, np.linspace(0, 1, KNOTS), method="nearest"))
         return cls(column, np.unique(knots).tolist())
 
     def encode(self, values: pa.Array) -> Named:
-        places = np.interp(values.drop_null().to_numpy(), self.knots, np.arange(len(self.knots)))
-        ids = np.stack([np.floor(places), np.ceil(places)], axis=1).astype(np.int32)
-        weights = np.stack([1 - places % 1, places % 1], axis=1)
+        positions = np.interp(values.drop_null().to_numpy(), self.knots, np.arange(len(self.knots)))
+        ids = np.stack([np.floor(positions), np.ceil(positions)], axis=1).astype(np.int32)
+        weights = np.stack([1 - positions % 1, positions % 1], axis=1)
         sizes = 2 * values.is_valid().to_numpy(zero_copy_only=False)
         matrix = make_csr(weights.ravel(), ids.ravel(), offsets_of(sizes), len(self.knots))
         matrix.sum_duplicates()
@@ -67,7 +69,7 @@ class Bins:
 
 @dataclass(frozen=True)
 class Scaled:
-    """A feature for each place of a vector, in standard deviations from the mean."""
+    """A feature for each position of a vector, in standard deviations from the mean."""
 
     kind: ClassVar[str] = "vector"
     column: str

@@ -150,7 +150,7 @@ def _from_rows(rows: list[Any], container: type) -> tuple[sparse.csr_matrix, Lab
 
 
 def _numbered(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels, sorted, and the place of each label among them."""
+    """The distinct labels, sorted, and the position of each label among them."""
     kinds = set(map(type, labels))
     are_names = all(issubclass(kind, str) for kind in kinds)
     if not (are_names or all(issubclass(kind, numbers.Real | np.bool_) for kind in kinds)):
@@ -163,8 +163,8 @@ def _numbered(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     # Fixed-width strings would each take the room of the longest name.
     classes = _objects(list(map(str, distinct))) if are_names else np.array(distinct)
     _check_whole(classes)
-    places = {label: place for place, label in enumerate(distinct)}
-    return classes, np.fromiter(map(places.__getitem__, labels), np.int32, len(labels))
+    positions = {label: position for position, label in enumerate(distinct)}
+    return classes, np.fromiter(map(positions.__getitem__, labels), np.int32, len(labels))
 
 
 def _check_whole(classes: np.ndarray) -> None:

@@ -17,15 +17,15 @@ _HEADERS = LABEL_NAMES | {"id", "name", "old", "oldlabel", "oldname", "from"}
 
 
 def read_label_list(path: str, schema: Schema) -> tuple[list[str], list[DataError]]:
-    """The labels that the model has, and a fault for each line that names another."""
-    found, faults = list[str](), list[DataError]()
+    """The labels that the model has, and an error for each line that names another."""
+    found, failures = list[str](), list[DataError]()
     for number, line, cells in _lines(path, schema, 1):
         if cells:
             found.append(cells[0])
         else:
             cause = f"{line[:60]!r} is none of the model's labels. Write one label a line."
-            faults.append(DataError(cause, display_name(path), number))
-    return found, faults
+            failures.append(DataError(cause, display_name(path), number))
+    return found, failures
 
 
 def read_renames(path: str, schema: Schema) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Matches a file's label names to a model's, and mends what only all the names together reveal."""
+"""Matches a file's label names to a model's, and fixes what only all the names together reveal."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ def read_xmc(path: str | os.PathLike[str]) -> Dataset:
         The rows, whose `features` and `labels` are SciPy CSR matrices.
 
     Raises:
-        DataError: At the first faulty line.
+        DataError: At the first bad line.
     """
     with TextFile(path) as file:
         return Dataset(*XmcReader(file).read())

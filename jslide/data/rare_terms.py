@@ -21,19 +21,18 @@ LEAST_ROWS = 1000  # with fewer, too many of the words that matter are in one ro
 
 
 def without_rare_terms(data: Dataset, schema: Schema, least: int, known: int = 0) -> tuple[Dataset, Schema]:
-    """Keeps the terms of `least` distinct rows or of a label's text, and the first `known` of all."""
+    """Keeps the terms of `least` rows or of a label's text, and the first `known` of all."""
     if least < 2 or not (featurizer := schema.featurizer):
         return data, schema
-    is_kept = common_terms(data, featurizer, np.unique(first_copies(data.features)), least)
+    is_kept = common_terms(data, featurizer, counted_rows(first_copies(data.features)), least)
     is_kept[:known] = True
     if is_kept.all():
         return data, schema
     if not is_kept.any():
-        raise DataError(
-            f"no word is in {least} distinct rows. Check the text columns, or set min_word_rows=1."
-        )
+        raise DataError(f"no word is in {least} rows. Check the text columns, or set min_word_rows=1.")
     logger.info(
-        f"Leaving out {counted(int((~is_kept).sum()), 'term')} that fewer than {least} rows have (min_word_rows)."
+        f"Leaving out {counted(int((~is_kept).sum()), 'term')} that fewer than {least} rows have "
+        "(min_word_rows)."
     )
     ids, width = np.cumsum(is_kept, dtype=np.int32) - 1, int(is_kept.sum())
 
@@ -47,6 +46,12 @@ def without_rare_terms(data: Dataset, schema: Schema, least: int, known: int = 0
     featurizer = replace(featurizer, vocabulary=vocabulary, idf=featurizer.idf[is_kept])
     data = replace(data, features=moved(kept.features), words=words, label_features=texts)
     return data, replace(schema, features=width, featurizer=featurizer)
+
+
+def counted_rows(copies: np.ndarray) -> np.ndarray:
+    """The first of each row's copies. But data that repeats a few texts would then lose most of its words."""
+    distinct = np.unique(copies, return_index=True)[1]
+    return distinct if len(distinct) >= LEAST_ROWS else np.arange(len(copies))
 
 
 def common_terms(data: Dataset, featurizer: Featurizer, rows: np.ndarray, least: int) -> np.ndarray:

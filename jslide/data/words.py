@@ -147,13 +147,13 @@ def _subwords(words: pa.Array) -> Named:
         )
 
     marked = joined("<", pc.utf8_slice_codeunits(words, 0, _SUBWORD_REACH), ">")
-    sizes, places = pc.utf8_length(marked).to_numpy(), np.arange(len(words))
-    pieces, owners = [words[:0]], [places[:0]]
+    sizes, positions = pc.utf8_length(marked).to_numpy(), np.arange(len(words))
+    pieces, owners = [words[:0]], [positions[:0]]
     for start in range(int(sizes.max(initial=0)) - _SUBWORD_SIZE + 1):
         fits = sizes >= start + _SUBWORD_SIZE
-        marked, places, sizes = marked.filter(fits), places[fits], sizes[fits]
+        marked, positions, sizes = marked.filter(fits), positions[fits], sizes[fits]
         pieces.append(pc.utf8_slice_codeunits(marked, start, start + _SUBWORD_SIZE))
-        owners.append(places)
+        owners.append(positions)
     counts, names = _counted(pa.concat_arrays(pieces).dictionary_encode(), np.concatenate(owners), len(words))
     return Named(counts, joined(SUBWORD, names))
 

@@ -55,7 +55,7 @@ def as_features(X: Any) -> sparse.csr_matrix:
 
 
 def as_label_matrix(targets: Any) -> sparse.csr_matrix:
-    """A 0/1 matrix, from a sparse one, or from ids: [rows], or [rows, n] with -1 in empty places."""
+    """A 0/1 matrix, from a sparse one, or from ids: [rows], or [rows, n] with -1 in empty slots."""
     if not sparse.issparse(targets):
         ids = np.asarray(targets).reshape(len(targets), -1)
         if ids.dtype.kind not in "iu":

@@ -1,4 +1,4 @@
-"""Parsed files, kept in the user's cache folder. Any fault is a miss, never an error.
+"""Parsed files, kept in the user's cache folder. Any error is a miss, never an error.
 
 An entry is an Arrow IPC stream, which is mapped into memory, and then its checksum.
 """
@@ -118,7 +118,7 @@ def _messages_kept() -> Iterator[list[tuple[int, str]]]:
 
 @functools.cache
 def _code_version() -> int:
-    """Changes with the readers' source, so that a mended parser never serves what the old one made."""
+    """Changes with the readers' source, so that a fixed parser never serves what the old one made."""
     sources = sorted(
         path for room in ("io", "data") for path in Path(__file__).parents[1].glob(f"{room}/*.py")
     )

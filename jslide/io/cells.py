@@ -39,7 +39,7 @@ class Cells(NamedTuple):
 
 
 def as_records(blocks: Iterable[Cells], options: ReadOptions) -> Iterator[Records]:
-    """Reads each cell as its column requires. A faulty one raises `DataError`, which says where it is."""
+    """Reads each cell as its column requires. A bad one raises `DataError`, which says where it is."""
     blocks = _accepted(blocks)
     first, sample = _sample(blocks)
     if first:

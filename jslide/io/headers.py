@@ -59,7 +59,10 @@ def find_header(
     named = (*options.text_columns, *as_names(options.label_column), *options.fields)
     known = LABEL_NAMES | TEXT_NAMES | {fold(name) for name in named if not name.isdecimal()}
     found: list[TableHeader] = []
-    nearest, fault = (-1, 0, False), DataError("the file has no header row. Add one that names the columns.")
+    nearest, failure = (
+        (-1, 0, False),
+        DataError("the file has no header row. Add one that names the columns."),
+    )
     for delimiter, start in itertools.product(delimiters, range(bool(stated), len(lines))):
         # Each line starts afresh, so that a stray quote in a title cannot swallow the header.
         try:
@@ -74,7 +77,7 @@ def find_header(
         except ColumnError as error:
             likeness = (sum(fold(name) in known for name in names), -start, len(names) > 1)
             if likeness > nearest:
-                nearest, fault = (
+                nearest, failure = (
                     likeness,
                     DataError(f"{error}{'' if likeness[0] else _NO_HEADER}", line=start + 1),
                 )
@@ -86,10 +89,10 @@ def find_header(
             found.append(TableHeader(start + 1, last_line, names, delimiter, columns))
     best = min(found, key=lambda header: (header.line, -len(header.names)), default=None)
     if best is None:
-        raise fault
-    # A faulty header above must not be passed over for a row of data that happens to hold a column's name.
+        raise failure
+    # A bad header above must not be passed over for a row of data that happens to hold a column's name.
     if nearest[0] > sum(fold(name) in known for name in best.names) and 1 - nearest[1] < best.line:
-        raise fault
+        raise failure
     return best
 
 

@@ -90,10 +90,10 @@ def _cells(objects: list[dict[str, Any]], keys: list[str]) -> list[Any]:
 
 def _objects(file: TextFile, text_key: str | None) -> Iterator[tuple[list[dict[str, Any]], list[int]]]:
     """Each block's objects and their lines. With a `text_key`, a string in an array is a record too."""
-    text, line, in_array, fault = "", 1, False, None
+    text, line, in_array, failure = "", 1, False, None
     for block in file:
         line, text = line if text else block.first, text + file.decode(block)
-        objects, lines, at, counted, fault = [], [], 0, 0, None
+        objects, lines, at, counted, failure = [], [], 0, 0, None
         while (at := _BETWEEN_RECORDS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             line, counted = line + text.count("\n", counted, at), at
             if text[at] == ("]" if in_array else "["):
@@ -102,9 +102,9 @@ def _objects(file: TextFile, text_key: str | None) -> Iterator[tuple[list[dict[s
             try:
                 record, at = DECODER.raw_decode(text, at)
             except json.JSONDecodeError as error:
-                fault = DataError(_invalid(text, at, error), file.name, line)
+                failure = DataError(_invalid(text, at, error), file.name, line)
                 if text[error.pos :].strip() or len(text) - at > streams.MAX_LINE_BYTES:
-                    raise fault from None
+                    raise failure from None
                 break  # the record goes on in the next block
             except RecursionError:
                 raise DataError("the JSON is nested too deeply. Flatten it.", file.name, line) from None
@@ -119,8 +119,8 @@ def _objects(file: TextFile, text_key: str | None) -> Iterator[tuple[list[dict[s
         text = text[at:]
         if objects:
             yield objects, lines
-    if fault or in_array:
-        raise fault or DataError("the JSON array is never closed. Was the file cut short?", file.name, line)
+    if failure or in_array:
+        raise failure or DataError("the JSON array is never closed. Was the file cut short?", file.name, line)
 
 
 def _invalid(text: str, start: int, error: json.JSONDecodeError) -> str:

@@ -86,7 +86,7 @@ def _layout(head: bytes, format: str, reading: Reading) -> tuple[str, Reading]:
         and is_known_name(re.split("[,;\t]", lines[0].decode(errors="replace"))[0].strip('"'))
         and format == "csv"
     ):
-        return "csv", reading  # whose header is faulty, as the reader will say
+        return "csv", reading  # whose header is bad, as the reader will say
     if format == "csv" or (lines and all(b"\t" in line for line in lines)):
         return "csv", replace(reading, header=False, label_column="1", text_columns=("2",))
     return "text", reading

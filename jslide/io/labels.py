@@ -74,7 +74,7 @@ class LabelCells:
         if len(names) != self._length or not _are_bits(names):
             raise CellError(
                 f"{str(names)[:60]} is not a 0/1 vector of length {self._length}, as other cells are. "
-                "Mend it; or if the cells list their labels, use --set multi_hot=false."
+                "Fix it; or if the cells list their labels, use --set multi_hot=false."
             )
         return [str(place) for place, bit in enumerate(names) if _BITS[bit.lower()]]
 
@@ -136,7 +136,7 @@ class LabelCells:
             if self._forgives:
                 return None
             raise CellError(
-                f"{cell[:60]!r} cannot be read as a list, because {error}. Mend it; or if the brackets are "
+                f"{cell[:60]!r} cannot be read as a list, because {error}. Fix it; or if the brackets are "
                 "part of a label, use --set keep_brackets=true."
             ) from None
 

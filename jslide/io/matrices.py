@@ -59,9 +59,9 @@ def row_numbers(matrix: csr_matrix) -> np.ndarray:
 def spans(starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The ranges with these starts and sizes, end to end; and their offsets in that."""
     offsets = offsets_of(sizes)
-    places = (starts - offsets[:-1]).repeat(sizes)
-    places += np.arange(len(places))
-    return places, offsets
+    positions = (starts - offsets[:-1]).repeat(sizes)
+    positions += np.arange(len(positions))
+    return positions, offsets
 
 
 def rows_at(matrix: csr_matrix, rows: np.ndarray) -> csr_matrix:
@@ -69,8 +69,8 @@ def rows_at(matrix: csr_matrix, rows: np.ndarray) -> csr_matrix:
     if len(rows) > _FEW_ROWS:
         return matrix[rows]
     starts = matrix.indptr[rows]
-    places, offsets = spans(starts, matrix.indptr[rows + 1] - starts)
-    return make_csr(matrix.data.take(places), matrix.indices.take(places), offsets, matrix.shape[1])
+    positions, offsets = spans(starts, matrix.indptr[rows + 1] - starts)
+    return make_csr(matrix.data.take(positions), matrix.indices.take(positions), offsets, matrix.shape[1])
 
 
 def column_counts(matrix: csr_matrix) -> np.ndarray:
@@ -183,8 +183,8 @@ def in_blocks(ids: np.ndarray, offsets: np.ndarray, size: int) -> tuple[np.ndarr
     counts = -(-np.diff(offsets) // size)
     origins = np.arange(len(counts)).repeat(counts)
     starts = offsets[origins] + size * (np.arange(len(origins)) - offsets_of(counts)[origins])
-    places = starts[:, None] + np.arange(size)
-    return np.where(places < offsets[origins + 1, None], ids.take(places, mode="clip"), -1), origins
+    positions = starts[:, None] + np.arange(size)
+    return np.where(positions < offsets[origins + 1, None], ids.take(positions, mode="clip"), -1), origins
 
 
 def column_lengths(matrix: csr_matrix, groups: np.ndarray, count: int) -> np.ndarray:

@@ -22,7 +22,7 @@ FIELD_KEYS = {"category": "category_columns", "numeric": "numeric_columns", "vec
 DETECTABLE_KEYS = ("text_columns", "label_column")
 COLUMN_KEYS = (*DETECTABLE_KEYS, "id_column", *FIELD_KEYS.values())
 LIST_KEYS = ("text_columns", *FIELD_KEYS.values())
-# What retraining takes from the earlier model, unless it is given.
+# What retraining takes from the base model, unless it is given.
 INHERITED_KEYS = (
     *COLUMN_KEYS,
     "header",

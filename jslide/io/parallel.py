@@ -37,7 +37,7 @@ def ordered_map(
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="jslide-read")
     source = iter(items)
-    fault = None
+    failure = None
     try:
         while True:
             try:
@@ -45,13 +45,13 @@ def ordered_map(
             except StopIteration:
                 break
             except DataError as error:
-                fault = error  # held back, since a block in flight may have an earlier one
+                failure = error  # held back, since a block in flight may have an earlier one
                 break
             while pending and (len(pending) > 2 * threads or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-        if fault:
-            raise fault
+        if failure:
+            raise failure
     finally:
         pool.shutdown(cancel_futures=True)

@@ -12,14 +12,16 @@ import pyarrow.csv
 MOST_PLAIN_COLUMNS = 200  # the pattern grows with them
 
 
-def plain_columns(data: bytes, delimiter: str, width: int, places: Collection[int]) -> dict[int, list[str]]:
+def plain_columns(
+    data: bytes, delimiter: str, width: int, positions: Collection[int]
+) -> dict[int, list[str]]:
     """The cells at `places` in the UTF-8 lines `data`; or nothing, if `csv` might read any line otherwise."""
     mark = re.escape(delimiter)
     cell = rf'(?:"(?:[^"\r\n]|"")*"|[^" \r\n\x{{feff}}{mark}][^\r\n{mark}]*|)'
     lines = rf"^(?:{cell}(?:{mark}{cell}){{{width - 1}}}\r?\n)*$"
     if not pc.match_substring_regex(pa.array([data], pa.large_string()), lines)[0].as_py():
         return {}
-    names = {place: str(place) for place in places}
+    names = {place: str(place) for place in positions}
     table = pyarrow.csv.read_csv(
         pa.py_buffer(data),
         pyarrow.csv.ReadOptions(column_names=list(map(str, range(width))), block_size=len(data)),

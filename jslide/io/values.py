@@ -57,7 +57,7 @@ def whole_characters(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise CellError("it holds half of a \\u surrogate pair. Mend or remove the escape.") from None
+        raise CellError("it holds half of a \\u surrogate pair. Fix or remove the escape.") from None
     return text
 
 

@@ -78,7 +78,7 @@ def _value(cell: Any) -> Any:
 
 
 def _blocks(sheet: Any, header: TableHeader, name: str, skips_blanks: bool) -> Iterator[Cells]:
-    places = {column: header.names.index(column) for column in header.columns.used}
+    positions = {column: header.names.index(column) for column in header.columns.used}
     rows, last = list[tuple[int, list[Any]]](), header.line
     for line, row in itertools.islice(enumerate(_rows(sheet), 1), header.line, None):
         if line > _MOST_ROWS:
@@ -88,14 +88,16 @@ def _blocks(sheet: Any, header: TableHeader, name: str, skips_blanks: bool) -> I
             rows += [] if skips_blanks else [(blank, []) for blank in range(last + 1, line)]
             rows.append((last := line, row))
         if len(rows) >= BLOCK_ROWS:
-            yield _cells(rows, places, header, name)
+            yield _cells(rows, positions, header, name)
             rows = []
     if rows:
-        yield _cells(rows, places, header, name)
+        yield _cells(rows, positions, header, name)
 
 
 def _cells(
-    rows: list[tuple[int, list[Any]]], places: dict[str, int], header: TableHeader, name: str
+    rows: list[tuple[int, list[Any]]], positions: dict[str, int], header: TableHeader, name: str
 ) -> Cells:
-    by_column = {key: [row[at] if at < len(row) else None for _, row in rows] for key, at in places.items()}
+    by_column = {
+        key: [row[at] if at < len(row) else None for _, row in rows] for key, at in positions.items()
+    }
     return Cells(header.columns, by_column, len(rows), name, [line for line, _ in rows])

@@ -70,7 +70,7 @@ class XmcReader:
             )
         elif self.header and (size := max(size or 0 for size in self.header)) > MAX_SIZE:
             cause = (
-                f"the header declares a size of {size:,}, above the limit of {MAX_SIZE:,}. Mend the header."
+                f"the header declares a size of {size:,}, above the limit of {MAX_SIZE:,}. Fix the header."
             )
         else:
             return
@@ -92,9 +92,9 @@ class XmcReader:
             features.finish(self.header.features if self.header else features.width),
             labels.finish(self.header.labels or 0 if self.header else labels.width),
         ]
-        if self.header and (places := blanks.needed(self.header.rows, self._file.name)).size:
+        if self.header and (positions := blanks.needed(self.header.rows, self._file.name)).size:
             matrices = [
-                make_csr(m.data, m.indices, np.insert(m.indptr, places, m.indptr[places]), m.shape[1])
+                make_csr(m.data, m.indices, np.insert(m.indptr, positions, m.indptr[positions]), m.shape[1])
                 for m in matrices
             ]
         return matrices[0], matrices[1], self.header is not None, features.line, labels.line
@@ -156,13 +156,13 @@ class _Blanks:
 
     def needed(self, declared: int, name: str) -> np.ndarray:
         """Where empty rows go, to make up the `declared` count. Spare blank lines may end the file."""
-        places, missing = np.concatenate(self._places), declared - self.filled
-        if missing and not np.count_nonzero(places < self.filled) <= missing <= len(places):
+        positions, missing = np.concatenate(self._places), declared - self.filled
+        if missing and not np.count_nonzero(positions < self.filled) <= missing <= len(positions):
             raise _wrong_row_count(declared, self.filled, name)
-        return places[:missing]
+        return positions[:missing]
 
 
 def _wrong_row_count(declared: int, found: int, name: str) -> DataError:
-    remedy = "Was it cut short? If not, mend the header." if found < declared else "Mend the header."
+    remedy = "Was it cut short? If not, fix the header." if found < declared else "Fix the header."
     noun = "row" if declared == 1 else "rows"
     return DataError(f"the header declares {declared} {noun}, but the file has {found}. {remedy}", name)

@@ -37,26 +37,26 @@ class Parsed(NamedTuple):
     lines: np.ndarray  # [rows] the number of each row's line
 
 
-class _Fault(Exception):
+class _Failure(Exception):
     def __init__(self, line: int, cause: str) -> None:
         self.line, self.cause = line, cause  # the line counts from 0 within the block
 
 
 def parse_block(block: Lines, header: Header | None, name: str) -> Parsed:
-    data, fault = block.data, None
+    data, failure = block.data, None
     while data:
         try:
             parsed = _parse(data, block.first, header)
-            if fault is None:
+            if failure is None:
                 return parsed
             break
-        except _Fault as found:
+        except _Failure as found:
             # Each check sweeps the whole block, so a later check may yet fail on an earlier line.
-            fault = found
+            failure = found
             starts = np.append(0, np.flatnonzero(np.frombuffer(data, np.uint8) == _LINE_FEED) + 1)
             data = data[: starts[found.line]]
-    assert fault is not None
-    raise DataError(fault.cause, name, block.first + fault.line)
+    assert failure is not None
+    raise DataError(failure.cause, name, block.first + failure.line)
 
 
 def _replace(data: bytes, pattern: str, replacement: str) -> bytes:
@@ -133,10 +133,10 @@ class _Fields:
 
     def refuse(self, bad: np.ndarray, fields: np.ndarray, cause: Callable[[int], str]) -> None:
         if bad.any():
-            raise self.fault(int(fields[bad.argmax()]), cause)
+            raise self.failure(int(fields[bad.argmax()]), cause)
 
-    def fault(self, field: int, cause: Callable[[int], str]) -> _Fault:
-        return _Fault(int(np.searchsorted(self.line_ends, field)), cause(field))
+    def failure(self, field: int, cause: Callable[[int], str]) -> _Failure:
+        return _Failure(int(np.searchsorted(self.line_ends, field)), cause(field))
 
     def numbers(self, fields: np.ndarray, kind: type) -> np.ndarray | None:
         """The fields as numbers, or None if one is not."""
@@ -165,7 +165,7 @@ class _Fields:
         while len(fields) > 1:  # Arrow does not say which one it was
             first, second = np.array_split(fields, 2)
             fields = first if self.numbers(first, kind) is None else second
-        raise self.fault(int(fields[0]), cause)
+        raise self.failure(int(fields[0]), cause)
 
 
 def _shorten(raw: bytes) -> str:
@@ -195,7 +195,7 @@ def _ids(fields: _Fields, where: np.ndarray, noun: str, declared: int | None) ->
         )
     width = int(ids.max()) + 1 if len(ids) else 0
     if declared is not None and width > declared:
-        remedy = "Ids start at 0; is the file 1-based?" if width == declared + 1 else "Mend the id or header."
+        remedy = "Ids start at 0; is the file 1-based?" if width == declared + 1 else "Fix the id or header."
         fields.refuse(
             ids >= declared,
             where,
@@ -226,7 +226,7 @@ def _pairs(fields: _Fields, header: Header | None) -> tuple[csr_matrix, np.ndarr
     def bad_value(field: int) -> str:
         if fields.starts[field] == fields.ends[field]:
             return f"{fields.token(field)} has no value. Was the file cut short?"
-        return f"the value in {fields.token(field)} is not a finite 32-bit number. Mend or remove the pair."
+        return f"the value in {fields.token(field)} is not a finite 32-bit number. Fix or remove the pair."
 
     # Index -1 wraps to the block's last line feed, which is right for the first field.
     joined = (fields.separators.take(values) > _SPACE) | (fields.separators.take(keys - 1) > _SPACE)
@@ -244,7 +244,7 @@ def _pairs(fields: _Fields, header: Header | None) -> tuple[csr_matrix, np.ndarr
     features.sum_duplicates()
     if features.nnz < len(keys) and not (finite := np.isfinite(features.data)).all():
         cause = "the values of a repeated feature add up to more than a 32-bit number holds. Scale them down."
-        raise _Fault(row_of(features, finite.argmin()), cause)
+        raise _Failure(row_of(features, finite.argmin()), cause)
     return features, first_pair
 
 

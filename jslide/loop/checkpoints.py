@@ -112,8 +112,8 @@ class Checkpoints:
         engine, facts = self._engine, resuming.read_facts(self._out)
         for name, checksum in _checksums(resuming.latest(self._out), list(facts["files"])).items():
             if checksum != facts["files"][name]:
-                fault = "is missing or unreadable" if checksum == _UNREADABLE else "fails its checksum"
-                raise resuming.damaged(self._out, ValueError(f"{name} {fault}"))
+                failure = "is missing or unreadable" if checksum == _UNREADABLE else "fails its checksum"
+                raise resuming.damaged(self._out, ValueError(f"{name} {failure}"))
         (state, totals, sampler), weights, best = engine.get(), weights_of(engine.network), None
         engine.release()
         if any(name.startswith("best.") for name in facts["arrays"]):  # first, while the devices have room
@@ -180,14 +180,14 @@ def _checkpointer() -> Any:
 
 def _by_first_process(work: Callable[[], None]) -> None:
     """The others wait for it, and fail if it does."""
-    fault = None
+    failure = None
     try:
         if jax.process_index() == 0:
             work()
     except OSError as error:
-        fault = error
-    if processes.gather(fault is not None).any():
-        raise fault or OSError("the first process failed")
+        failure = error
+    if processes.gather(failure is not None).any():
+        raise failure or OSError("the first process failed")
 
 
 def _cause(error: Exception) -> str:

@@ -20,7 +20,7 @@ from jslide.nn.variables import SamplerState, partition_specs
 from jslide.ops.backend import NO_TUNING, current_backend, use_backend
 
 LAUNCH_STEPS = 8  # that a GPU is given at once in a long run, if no rebuild falls among them
-_FEEDS_AHEAD = 4  # of data that is not resident. One thread gathers rows more slowly than a card uses them
+_FEEDS_AHEAD = 4  # of data that is not resident. One thread gathers rows more slowly than a GPU uses them
 _LONG_RUN_STEPS = 5000  # a shorter run does not repay tracing a second program
 
 
@@ -42,7 +42,7 @@ class _Prepared(NamedTuple):
 
 
 class Engine:
-    """The constructor starts to compile the step, and to send the data. `network` is needed only for its shapes.
+    """The constructor starts to compile the step and to send the data. `network` gives only the shapes.
 
     It holds the state, with its totals, and the sampler's as flat lists of arrays, which are quick to pass.
     """
@@ -197,7 +197,7 @@ class Engine:
 
 
 def launch_steps(schedule: Schedule, epoch_steps: int) -> int:
-    """A card does a small step sooner than a host can launch one, so a long run launches several at once."""
+    """A GPU does a small step sooner than a host can launch one, so a long run launches several at once."""
     is_long = epoch_steps * schedule.epochs >= _LONG_RUN_STEPS
     return LAUNCH_STEPS if is_long and jax.default_backend() != "cpu" else 1
 

@@ -63,9 +63,11 @@ class BatchLayout:
         A short batch ends in rows with no label: empty ones if sparse, or else copies of its last.
         """
         window = jax.lax.dynamic_slice(feed.bounds, (step - feed.first_step,), (2,))
-        places = jnp.minimum(window[0] + jnp.arange(self.size, dtype=jnp.int32), window[1] - 1)
+        positions = jnp.minimum(window[0] + jnp.arange(self.size, dtype=jnp.int32), window[1] - 1)
         columns = [
-            queue[0][queue[1][places]] if capacity is None else assemble(queue, window, self.size, capacity)
+            queue[0][queue[1][positions]]
+            if capacity is None
+            else assemble(queue, window, self.size, capacity)
             for queue, capacity in zip(feed.queues, self.capacities, strict=True)
         ]
         rate = feed.rate[0] + feed.rate[1] * (feed.first_row + window[0]).astype(jnp.float32)
@@ -105,7 +107,7 @@ class Feeder:
     def shuffle(self, rows: np.ndarray, number: int) -> Epoch:
         """The same for the same seed and epoch `number`.
 
-        `rows` may be [groups, n], with -1 in empty places. A group's rows then stay side by side.
+        `rows` may be [groups, n], with -1 in empty slots. A group's rows then stay side by side.
         """
         order = np.random.default_rng([self._seed, number]).permutation(rows)
         order = order[order >= 0]
@@ -132,8 +134,8 @@ class Feeder:
             totals = epoch.totals[n][start : stop + 1] - epoch.totals[n][start]
             entries = held[n] if held else _entries(column[rows], self._steps * capacity)
             starts = column.indptr[rows] if held else totals[:-1]
-            places = _padded(starts, self._queued), _padded(totals, self._queued + 1)
-            queues.append(RowQueue._make((*entries, *places)))
+            positions = _padded(starts, self._queued), _padded(totals, self._queued + 1)
+            queues.append(RowQueue._make((*entries, *positions)))
         return self._put(Feed(queues, _padded(bounds - start, self._steps + 1), np.int32(start)))
 
     def timed(self, feed: Feed, epoch: Epoch, first_step: int, rates: tuple[float, float]) -> Feed:

@@ -56,7 +56,7 @@ def epoch_rates(schedule: Schedule, progress: Progress) -> tuple[float, float]:
 
 @dataclass
 class Loop:
-    """Trains a new network on the rows of each pass. The first pass validates, and the last gives the result."""
+    """Trains a new network on each pass's rows. The first pass validates, and the last gives the result."""
 
     engine: Engine
     new_network: Callable[[np.ndarray], Network]  # for a pass over these rows

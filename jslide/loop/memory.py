@@ -18,7 +18,7 @@ from jslide.nn.variables import TrainingState, partition_specs
 from jslide.ops import processes
 from jslide.ops.shards import WHOLE, Shards
 
-_SMALL_SHARE = 0.1  # of a card: below it, asking the driver what others use is not worth the wait
+_SMALL_SHARE = 0.1  # of a GPU: below it, asking the driver what others use is not worth the wait
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _CGROUP_VERSIONS = (  # the controller, its folder, the limit's file, and the field that has the use
     ("", "", "memory.max", "anon"),
@@ -78,7 +78,7 @@ def _cgroup_files() -> Iterator[tuple[Path, Path, str]]:
 
 
 def _gpu_free_bytes() -> int:
-    """JAX does not know what other programs hold. Of several visible cards, this takes the emptiest."""
+    """JAX does not know what other programs hold. Of several visible GPUs, this takes the emptiest."""
     command = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         command.append(f"--id={visible}")

@@ -1,4 +1,4 @@
-"""Draws a run's loss and P@1 against time, and how its ranker did on held-out rows.
+"""Draws a run's loss and P@1 against time, and how its reranker did on held-out rows.
 
 A process of its own does it: importing Matplotlib would stall the threads that score the model.
 """

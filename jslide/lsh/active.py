@@ -19,8 +19,8 @@ class Active(NamedTuple):
 
     Attributes:
         ids: [slots] or [rows, slots] int32, distinct within a set, with `PAD` in an empty slot.
-        log_chance: Shaped like `ids`: the log of the chance that each label was drawn.
-        positive_slots: [positives] int32: each true label's slot in its set, and `PAD` for an empty place.
+        log_chance: Shaped like `ids`: the log of the probability that each label was drawn.
+        positive_slots: [positives] int32: each true label's slot in its set, and `PAD` for an empty slot.
         trimmed: How many negatives were drawn but found no room.
     """
 
@@ -68,7 +68,7 @@ def active_set(
     Args:
         positives: The true labels.
         drawn: [n] ids, which may repeat, or be `PAD` or -1.
-        log_chance: From ids to the log of the chance that each is among `drawn` at least once.
+        log_chance: From ids to the log of the probability that each is among `drawn` at least once.
         labels: Their number.
     """
     count = positives.ids.shape[0]
@@ -77,13 +77,13 @@ def active_set(
     first = first_places(candidates, labels)
     slots = jnp.arange(candidates.shape[0], dtype=jnp.int32)
     ids = jnp.where(first == slots, candidates, PAD)
-    by_chance = (slots >= count) & (ids != PAD)
-    chances = log_chance(jnp.minimum(candidates, labels - 1)).astype(jnp.float32)
-    return Active(ids, jnp.where(by_chance, chances, 0.0), first[:count])
+    is_sampled = (slots >= count) & (ids != PAD)
+    probabilities = log_chance(jnp.minimum(candidates, labels - 1)).astype(jnp.float32)
+    return Active(ids, jnp.where(is_sampled, probabilities, 0.0), first[:count])
 
 
 def with_certain(active: Active, extra: jax.Array, labels: int) -> Active:
-    """Adds [n] ids, or `PAD`, to a shared set. They are there whatever was drawn, so their chance is 1."""
+    """Adds [n] ids, or `PAD`, to a shared set. They are always there, so their probability is 1."""
     extra = jnp.pad(extra, (0, -len(extra) % ALIGNMENT), constant_values=PAD)
     candidates = jnp.concatenate([active.ids, extra])
     first = first_places(candidates, labels)
@@ -95,9 +95,9 @@ def with_certain(active: Active, extra: jax.Array, labels: int) -> Active:
 def packed(active: Active, labels: int) -> Active:
     """A shared set with its empty slots last, and no more slots than there are labels."""
     filled, slots = active.ids != PAD, min(len(active.ids), labels + -labels % ALIGNMENT)
-    places = jnp.where(filled, jnp.cumsum(filled, dtype=jnp.int32) - 1, PAD)
+    positions = jnp.where(filled, jnp.cumsum(filled, dtype=jnp.int32) - 1, PAD)
     return active._replace(
-        ids=jnp.full(slots, PAD, jnp.int32).at[places].set(active.ids, mode="drop"),
-        log_chance=jnp.zeros(slots, jnp.float32).at[places].set(active.log_chance, mode="drop"),
-        positive_slots=take(places, active.positive_slots, PAD),
+        ids=jnp.full(slots, PAD, jnp.int32).at[positions].set(active.ids, mode="drop"),
+        log_chance=jnp.zeros(slots, jnp.float32).at[positions].set(active.log_chance, mode="drop"),
+        positive_slots=take(positions, active.positive_slots, PAD),
     )

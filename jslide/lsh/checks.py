@@ -30,7 +30,7 @@ def check_sampler(
 ) -> None:
     """Raises AssertionError, naming the cause, unless `sampler` is sound for this `table` and `hidden`.
 
-    A label's weight is 1 / chance when it is active, and 0 when it is not. If each weight averages 1, the
+    A label's weight is 1 / probability if it is active, and 0 if not. If each weight averages 1, the
     sampled partition function is unbiased whatever the logits. So this builds tables once, samples `draws`
     times, and tests the mean weight of each label, and of groups of labels, in which a smaller bias shows.
 
@@ -100,12 +100,12 @@ def _weights(active: Active, positives: SparseRows, real: np.ndarray, labels: in
     _require(not repeats.any(), "an id is in a set twice. jslide.active_set removes repeats.")
     _require(np.isfinite(log_chance).all(), "a log_chance is not finite.")
 
-    owners, places = 0 if shared else np.asarray(positives.rows)[present], slots[:, present]
+    owners, positions = 0 if shared else np.asarray(positives.rows)[present], slots[:, present]
     _require(
         np.all(slots[:, ~present] == PAD)
-        and np.all((places >= 0) & (places < ids.shape[2]))
-        and np.all(ids[np.arange(count)[:, None], owners, places] == true_ids[present]),
-        "positive_slots must give each true label's slot, and PAD for an empty place.",
+        and np.all((positions >= 0) & (positions < ids.shape[2]))
+        and np.all(ids[np.arange(count)[:, None], owners, positions] == true_ids[present]),
+        "positive_slots must give each true label's slot, and PAD for an empty slot.",
     )
     weights = np.zeros((*ids.shape[:2], labels), np.float32)
     weights[(*np.nonzero(used)[:2], ids[used])] = np.exp(-log_chance[used])
@@ -149,10 +149,10 @@ def _scores(means: Any, variances: Any, draws: int) -> Any:
 def _biased(what: str, mean: float) -> str:
     return (
         f"the sampler is biased: the weight of {what} averages {mean:.3f}, not 1. log_chance must be the log "
-        "of the chance that a label is in the set at least once, and 0 for the batch's true labels."
+        "of the probability that a label is in the set at least once, and 0 for the batch's true labels."
     )
 
 
-def _require(holds: Any, fault: str) -> None:
+def _require(holds: Any, failure: str) -> None:
     if not holds:
-        raise AssertionError(fault)
+        raise AssertionError(failure)

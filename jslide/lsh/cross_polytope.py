@@ -16,7 +16,7 @@ from jslide.ops.label_vectors import directions
 
 _DIGITS = 2
 _LOW_BITS = 0xFFFF  # of a float32, which bfloat16 leaves empty
-_CPU_CELLS, _CARD_CELLS = 1 << 22, 1 << 28  # the most products that are held at once
+_CPU_CELLS, _GPU_CELLS = 1 << 22, 1 << 28  # the most products that are held at once
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class CrossPolytope:
             digits = _nearest_digits(heights, depth)
             return jnp.stack([digits[i][:, 0] * 2 * self.axes + digits[j][:, 1] for i, j in ranks], axis=1)
 
-        cells = _CPU_CELLS if jax.default_backend() == "cpu" else _CARD_CELLS
-        rows = max(1, cells >> len(functions).bit_length())  # a power of two, which suits a card's products
+        cells = _CPU_CELLS if jax.default_backend() == "cpu" else _GPU_CELLS
+        rows = max(1, cells >> len(functions).bit_length())  # a power of two, which suits a GPU's products
         return jax.lax.map(of_vector, vectors, batch_size=rows)
 
 

@@ -18,7 +18,7 @@ _MOST_TOP = 32  # hashing takes time in proportion
 class MinHash:
     """Hashes the set of a vector's top units: an eighth of them, from 1 to 32.
 
-    Sets of Jaccard similarity J agree on a digit with chance J + (1 - J) / bin_size.
+    Sets of Jaccard similarity J agree on a digit with probability J + (1 - J) / bin_size.
 
     Args:
         tables: Each has hash functions of its own.

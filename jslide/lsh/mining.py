@@ -23,7 +23,7 @@ from jslide.ops.top_k import best_distinct, best_labels
 
 _BUCKET_CAPACITY = 32
 _PROBE_DEPTH = 6  # 14 buckets of each table: more probes need fewer tables, and so less hashing
-_CARD_ROWS, _CPU_ROWS = 4096, 256  # searched at once
+_GPU_ROWS, _CPU_ROWS = 4096, 256  # searched at once
 _CENTRE_ROWS = 4096
 _CROSSING = 50_000  # labels. With fewer, the tables save too little to be worth their misses
 
@@ -46,7 +46,7 @@ def mine_negatives(
     Args:
         hidden: [rows, width].
         label_vectors: [labels, width].
-        targets: The ids to leave out: [rows], or [rows, n] with -1 in empty places.
+        targets: The ids to leave out: [rows], or [rows, n] with -1 in empty slots.
         k: Negatives a row.
         method: "exact" scores every label. "tables" hashes the labels, and scores those in a row's buckets,
             rounded to 8 bits. "auto" takes "tables" from 50,000 labels, where they are clearly the faster.
@@ -110,7 +110,7 @@ def _mine(
     table, rows = jax.lax.optimization_barrier(directions(vectors).astype(matmul_dtype())), len(hidden)
     tables = family and hash_labels(family, key, table, hidden)
     words = to_words(table)
-    size = max(1, min(rows, _CPU_ROWS if jax.default_backend() == "cpu" else _CARD_ROWS))
+    size = max(1, min(rows, _CPU_ROWS if jax.default_backend() == "cpu" else _GPU_ROWS))
 
     def search(chunk: jax.Array, found: jax.Array) -> jax.Array:
         first = jnp.minimum(chunk * size, rows - size)  # the last chunk overlaps the one before

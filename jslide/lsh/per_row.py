@@ -26,7 +26,7 @@ class PerRowSampler:
         labels: Their number.
         family: The hash functions.
         bucket_capacity: Labels a bucket.
-        capacity: Of a row's set. Past it, labels from the buckets are trimmed, each with the same chance. It
+        capacity: Of a row's set. Past it, labels from the buckets are trimmed uniformly at random. It
             must hold any row's true labels, or the loss is NaN.
         threshold: How many of a row's buckets a label must be in.
         min_active: Random labels fill a set up to this.
@@ -132,21 +132,23 @@ def _first_mentions(candidates: jax.Array, ids: jax.Array, rows: jax.Array) -> j
     A search keeps the true labels out of the sort, in which every row would need room for the longest.
     """
     width = candidates.shape[1]
-    places = jnp.zeros_like(ids)  # grows to the number of smaller candidates
+    positions = jnp.zeros_like(ids)  # grows to the number of smaller candidates
     for bit in reversed(range(width.bit_length())):
-        further = places + (1 << bit)
+        further = positions + (1 << bit)
         smaller = candidates.at[rows, further - 1].get(mode="fill", fill_value=PAD) < ids
-        places = jnp.where(smaller, further, places)
-    present = candidates.at[rows, places].get(mode="fill", fill_value=PAD) == ids
+        positions = jnp.where(smaller, further, positions)
+    present = candidates.at[rows, positions].get(mode="fill", fill_value=PAD) == ids
     return (
-        jnp.zeros(candidates.shape, bool).at[rows, jnp.where(present, places, width)].set(True, mode="drop")
+        jnp.zeros(candidates.shape, bool)
+        .at[rows, jnp.where(present, positions, width)]
+        .set(True, mode="drop")
     )
 
 
 def _choose(key: jax.Array, offered: jax.Array, start: jax.Array, stop: int) -> tuple[jax.Array, jax.Array]:
     """Slots from each row's `start` up to `stop` for the entries `offered`, else `PAD`; and how many got one.
 
-    Those kept are a run of the offered, taken as a circle, from a random place: all have the same chance.
+    Those kept are a run of the offered, taken as a circle, from a random start: all are equally likely.
     They stay in order of id, which makes the gathers that follow reuse the cache.
     """
     ranks = jnp.cumsum(offered, axis=1, dtype=jnp.int32) - 1

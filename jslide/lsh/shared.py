@@ -24,7 +24,7 @@ TABLE_SHARE = 0.25  # of the negatives. The uniform rest bounds every label's we
 
 @dataclass(frozen=True)
 class SharedSampler:
-    """The batch's true labels and a sample of the others, each with the exact chance that it was drawn.
+    """The batch's true labels and a sample of the others, each with the exact probability that it was drawn.
 
     Args:
         labels: Their number.
@@ -33,7 +33,7 @@ class SharedSampler:
         tables: Hash tables. With 0, every draw is uniform.
         bucket_capacity: Labels a bucket.
         family: Replaces the default `SimHash`, and its number of tables.
-        weighted: False counts each draw once, and not by 1 over its chance. That is biased: it pushes rare
+        weighted: False leaves out the logQ correction. That is biased: it pushes rare
             labels down less, which helps labels that are known mostly by their text.
     """
 

@@ -19,7 +19,7 @@ from jslide.ops.sparse import PAD, SparseRows, take
 class Lottery(NamedTuple):
     """Labels hold runs of tickets, and one ticket is drawn from each of several equal blocks.
 
-    Tickets are whole numbers, so rounding never makes a label's chance differ from the one that is stated.
+    Tickets are whole numbers, so rounding never makes a label's probability differ from the stated one.
     """
 
     # int32: labels so common that they are always active, and hold no tickets. Orbax saves no empty array.
@@ -90,16 +90,16 @@ class LogUniformSampler:
 
 def _lottery(weights: np.ndarray, negatives: int) -> Lottery:
     certain = _certain(weights, negatives)
-    ends, chances = np.zeros(len(weights), np.int64), np.ones(len(weights))
+    ends, probabilities = np.zeros(len(weights), np.int64), np.ones(len(weights))
     if not certain.all():
         blocks = negatives - int(certain.sum())
         size = _block_size(blocks)
         # Each label gets one ticket, so that none is out of reach, and its share of the rest.
         sums, least = np.cumsum(np.where(certain, 0, weights)), np.cumsum(~certain)
         ends = least + np.floor(sums / sums[-1] * (blocks * size - least[-1])).astype(np.int64)
-        chances = np.where(certain, 1, _chances(np, np.append(0, ends[:-1]), ends, size))
+        probabilities = np.where(certain, 1, _probabilities(np, np.append(0, ends[:-1]), ends, size))
     ids = jnp.asarray(np.flatnonzero(certain), jnp.int32) if certain.any() else None
-    return Lottery(ids, jnp.asarray(ends.astype(np.uint32)), jnp.asarray(np.log(chances), jnp.float32))
+    return Lottery(ids, jnp.asarray(ends.astype(np.uint32)), jnp.asarray(np.log(probabilities), jnp.float32))
 
 
 def _certain(weights: np.ndarray, negatives: int) -> np.ndarray:
@@ -120,7 +120,7 @@ def _block_size(blocks: int) -> int:
     return 1 << (32 - int(blocks).bit_length())
 
 
-def _chances(xp: Any, starts: Any, ends: Any, size: Any) -> Any:
+def _probabilities(xp: Any, starts: Any, ends: Any, size: Any) -> Any:
     """Of the runs of tickets from `starts` up to `ends`, in blocks of `size`. `xp` is NumPy, or JAX's."""
     first = xp.minimum(ends - starts, size - starts % size)  # in the block in which a run starts
     second = xp.minimum(ends - starts - first, size)  # in the next
@@ -129,7 +129,7 @@ def _chances(xp: Any, starts: Any, ends: Any, size: Any) -> Any:
 
 
 def _draw(lottery: Lottery, key: jax.Array, negatives: int, positives: SparseRows) -> Active:
-    """The blocks and the chances are worked out here, so that the lottery of any sampler gives no bias."""
+    """Blocks and probabilities are computed here, so that another sampler's lottery gives no bias."""
     ends, certain = lottery.ends, jnp.zeros(0, jnp.int32) if lottery.certain is None else lottery.certain
     if len(certain) == len(ends):
         return active_set(positives, certain, jnp.zeros_like, len(ends))
@@ -141,6 +141,6 @@ def _draw(lottery: Lottery, key: jax.Array, negatives: int, positives: SparseRow
 
     def log_chance(ids: jax.Array) -> jax.Array:
         starts = take(ends, ids - 1)
-        return jnp.where(starts == ends[ids], 0, jnp.log(_chances(jnp, starts, ends[ids], size)))
+        return jnp.where(starts == ends[ids], 0, jnp.log(_probabilities(jnp, starts, ends[ids], size)))
 
     return active_set(positives, jnp.concatenate([certain, winners]), log_chance, len(ends))

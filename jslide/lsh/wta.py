@@ -22,9 +22,9 @@ class Bins(NamedTuple):
 
 @dataclass(frozen=True)
 class WTA:
-    """Hashes a vector by the place of the largest value in each of some random bins of its units.
+    """Hashes a vector by the position of the largest value in each of some random bins of its units.
 
-    The first place wins a tie, and NaN counts as -inf.
+    The first position wins a tie, and NaN counts as -inf.
 
     Args:
         tables: Each has bins of its own.

@@ -21,7 +21,7 @@ _BLOCK_LABELS = 1 << 19  # rows times k: the predictions held at once
 
 
 class Evaluation:
-    """Adds up over blocks of rows. A and B default to those of training, and the threshold to the model's own."""
+    """Adds up over blocks of rows. A, B and the threshold default to the model's own."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ def measure(
     only: Any = None,
     **options: Any,
 ) -> Evaluation:
-    """`exclude` and `only` keep labels from being predicted, and the true labels stay. `options` are `Evaluation`'s."""
+    """`exclude` and `only` limit the predictions, not the true labels. `options` are `Evaluation`'s."""
     (rows, labels), most = dataset.labels.shape, model.schema.labels
     evaluation = Evaluation(model, labels, ks, **options)
     if dataset.features.shape[0] != rows:

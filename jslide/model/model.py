@@ -16,7 +16,7 @@ from jslide.components.neighbours.neighbours import Neighbour, Neighbours
 from jslide.components.reranker.curve import Curve, Outcomes, sigmoid
 from jslide.components.reranker.reranker import LEAST_ROWS, Reranker
 from jslide.config.keys import check_value
-from jslide.data.copies import first_copies
+from jslide.data.copies import near_copies
 from jslide.data.dataset import Featurized
 from jslide.data.memory import holds_text, to_features
 from jslide.data.schema import Schema
@@ -38,7 +38,15 @@ logger = logging.getLogger("jslide")
 
 _BLOCK_ROWS, _BLOCK_VALUES = 1 << 16, 1 << 22  # the rows, and the results, that are worked on at once
 _FIRST_FETCH = 23  # labels a row. Rows that have more above a threshold are asked again
-_STORED = ("components", "rerankers", "label_counts", "training_rows", "most_labels", "sources")
+_STORED = (
+    "components",
+    "rerankers",
+    "label_counts",
+    "training_rows",
+    "most_labels",
+    "sources",
+    "held_out_metrics",
+)
 
 
 class Explanation(NamedTuple):
@@ -76,6 +84,7 @@ class Model:
     rerankers: tuple[Reranker, ...] = ()  # the first scores. A second is for when the neighbours are left out
     most_labels: int = 0  # of a training row, if the rows were too few for a reranker
     sources: dict[str, str] = field(default_factory=dict)  # by which --resume knows its data
+    held_out_metrics: dict[str, Any] = field(default_factory=dict)  # of the rows that fitted the reranker
     devices: int = 1
     backend: str = "auto"
 
@@ -362,6 +371,7 @@ class Model:
             components=components,
             label_counts=np.minimum(counts, self.training_rows),
             sources={},
+            held_out_metrics={},
         )
         return model if change.is_renaming else uncalibrated(model)
 
@@ -386,7 +396,7 @@ class Model:
         listed = next(self._rankings(given, own, "auto", 0, len(own)))[1].listed
         ids, logits = listed["ids"], listed["logits"] - listed["logits"].max(axis=1, keepdims=True)
         is_listed, log_softmax = ids >= 0, logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        groups = first_copies(given.features)[is_listed.nonzero()[0]]
+        groups = near_copies(given.features)[is_listed.nonzero()[0]]
         outcomes = Outcomes(holds(labels, ids)[is_listed], np.ones(len(groups)), groups, labels.nnz)
         reranker, _ = self._reranker.calibrated(listed["scores"][is_listed], log_softmax[is_listed], outcomes)
         return dataclasses.replace(self, rerankers=(reranker, *self.rerankers[1:]))

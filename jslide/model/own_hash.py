@@ -1,4 +1,4 @@
-"""The search of a model that was trained with the per-row sampler. It learnt to rank only what its hash finds."""
+"""The search of a model trained with the per-row sampler, which ranks only what its hash finds."""
 
 from __future__ import annotations
 

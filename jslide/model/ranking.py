@@ -91,7 +91,7 @@ class Ranking:
     def by_softmax(self, scores: Array, usual_labels: float, most_labels: int) -> Array:
         """The probability that a label is among as many draws from the softmax as a training row has labels.
 
-        A row whose n best labels share the softmax may well have n, so it gets more draws, up to `most_labels`.
+        A row whose n best labels share the softmax may have n, so it gets up to `most_labels` draws.
         """
         listed, logits = self.listed["scores"], self.listed["logits"]
         total = self.scorer.run(scorer.log_partition, {"queries": self._queries})["totals"][:, None]

@@ -33,9 +33,9 @@ def _counts(labels: int) -> np.ndarray:
 
 
 class DualEncoder(SparseEncoder):
-    """A label's vector is its features, through the rows' table and dense layers, plus a free row.
+    """A label's vector is its features, through the rows' table and dense layers, plus a per-label embedding.
 
-    A label that has text but no training row has no free row, which training could only push away.
+    A label that has text but no training row has no per-label embedding, which training could only push away.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class DualEncoder(SparseEncoder):
         return self._of_text(ids) + self.free_rows(jnp.where(self._is_free.get_value()[ids], ids, -1))
 
     def load_label_vectors(self, vectors: jax.Array) -> None:
-        """Sets the free rows so that `encode_labels` gives these, which may end in padding."""
+        """Sets the per-label embeddings so that `encode_labels` gives these, which may end in padding."""
 
         @jax.jit
         def free_rows(encoder: DualEncoder, vectors: jax.Array) -> jax.Array:

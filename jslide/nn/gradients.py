@@ -81,7 +81,7 @@ class Objective:
 
     def _loss(self, scores: Any, targets: Targets) -> jax.Array:
         if not isinstance(self.loss, LogitLoss):
-            logits = scores[1] if targets.places is None else take(scores[1], targets.places)
+            logits = scores[1] if targets.positions is None else take(scores[1], targets.positions)
             return self.loss(scores[0], logits, targets.weighted(self.label_weight_power))
         if (losses := self.loss.function(*scores)).shape != targets.counts.shape:
             raise DataError(f"a LogitLoss must give a loss for each row; got the shape {losses.shape}.")

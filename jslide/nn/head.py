@@ -151,15 +151,15 @@ class SampledHead(nnx.Module):
 
         Args:
             hidden: [..., width].
-            targets: Label ids: [...] for one a row, or [..., n] with -1 in empty places. Or `SparseRows` of
+            targets: Label ids: [...] for one a row, or [..., n] with -1 in empty slots. Or `SparseRows` of
                 distinct ids, whose values weigh the labels.
             mask: [...], false for padding.
             weights: [...], which multiply the rows' losses.
             exact: Score every label, in bounded memory unless the loss is a `LogitLoss`.
             label_encoder: From [n] label ids to [n, width], for a head whose `label_vectors` need one.
             scale: A number in place of the head's, such as 1 over a learned temperature.
-            negatives: Label ids of any shape, with -1 in empty places, to be active beside the sample.
-            exclude: [..., n] ids that are not a row's negatives, with -1 in empty places.
+            negatives: Label ids of any shape, with -1 in empty slots, to be active beside the sample.
+            exclude: [..., n] ids that are not a row's negatives, with -1 in empty slots.
             prior: [labels] counts or frequencies. The log of a label's share is added to its logit in this
                 loss alone, so that the head learns to rank as if all labels were equally common.
             loss: In place of the head's.
@@ -237,7 +237,7 @@ class SampledHead(nnx.Module):
         Args:
             hidden: [..., width].
             k: Static under `jax.jit`.
-            exclude: [..., n] ids that a row must not get, with -1 in empty places. A row that is left with
+            exclude: [..., n] ids that a row must not get, with -1 in empty slots. A row that is left with
                 too few labels ends in ids of -1.
             label_encoder: As for `loss`. Each call encodes every label.
             scale: As for `loss`.

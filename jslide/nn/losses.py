@@ -33,7 +33,7 @@ class LogitLoss:
     Args:
         function: From `logits`, `targets` and `weights`, each [rows, slots], to each row's loss. `targets` is
             1 at a row's true labels (or their values, if they are `SparseRows`). `weights` is 0 there and in
-            empty slots, and at a negative it is 1 over its chance of being drawn. So a sum weighed by it is
+            empty slots, and at a negative it is 1 over its inclusion probability. So a sum weighed by it is
             unbiased for the sum over all negatives.
 
     Example:
@@ -71,7 +71,7 @@ def softmax_loss(negatives: jax.Array, logits: jax.Array, positives: SparseRows)
         logits: [positives], the logit of each true label.
         positives: The true labels, whose values weigh their terms in the sum.
     """
-    # The true labels are summed apart, so that a card does it while the negatives are still being scored.
+    # The true labels are summed apart, so that a GPU does it while the negatives are still being scored.
     present, rows, zeros = positives.ids != PAD, positives.rows, jnp.zeros_like(negatives)
     logits, values = jnp.where(present, logits, NOTHING), jnp.where(present, positives.values, 0)
     top = (zeros + NOTHING).at[rows].max(jax.lax.stop_gradient(logits))

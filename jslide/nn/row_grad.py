@@ -24,7 +24,9 @@ class Origin(NamedTuple):
     """What a table knew of a gradient as it made it."""
 
     rows: int  # the table's
-    places: int  # of one shard. While that holds, the ids are distinct, and each shard's part names its own
+    positions: (
+        int  # of one shard. While that holds, the ids are distinct, and each shard's part names its own
+    )
     shards: Shards = ONE_SHARD
 
 
@@ -35,9 +37,9 @@ class RowGrad(Gradient):
     Gradients add with `+`, and scale with `*` and `/`. `jax.tree.map` would add the ids too, so that raises.
 
     Args:
-        ids: [n] row ids, distinct apart from empty places, which are `PAD` or negative. With more axes they
+        ids: [n] row ids, distinct apart from empty slots, which are `PAD` or negative. With more axes they
             may repeat, and are summed.
-        values: [n, ...], a row for each id. Those of empty places are ignored.
+        values: [n, ...], a row for each id. Those of empty slots are ignored.
         by_direction: Set by the head: the gradient by the same rows at length 1. The update kernel makes
             `values` from it as it reads each row, so within one jitted step `values` is never computed.
         origin: Set by a table.
@@ -118,7 +120,7 @@ class RowGrad(Gradient):
     @property
     def keeps_its_places(self) -> bool:
         parts = 1 if self.shards.is_local else self.shards.count
-        return self.origin is None or np.shape(self._sealed)[-1:] == (self.origin.places * parts,)
+        return self.origin is None or np.shape(self._sealed)[-1:] == (self.origin.positions * parts,)
 
     @property
     def spec(self) -> PartitionSpec:
@@ -153,7 +155,7 @@ def add_rows(*gradients: RowGrad, rows: int | None = None) -> RowGrad:
 
 
 def sum_repeats(ids: jax.Array, values: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
-    """Adds the values of each id below `rows` up at its first place. The other places become empty."""
+    """Adds the values of each id below `rows` up at its first position. The other positions become empty."""
     first = first_places(ids, rows)
     sums = jnp.zeros(values.shape, jnp.float32).at[first].add(values.astype(jnp.float32), mode="drop")
     return jnp.where(first == jnp.arange(len(ids), dtype=jnp.int32), ids, PAD), sums

@@ -36,7 +36,7 @@ def score(
         bound: A true limit on the size of any product, which lets the fused kernel run.
 
     Returns:
-        Each row's logsumexp over its negatives, each divided by its chance; and each true label's logit.
+        Each row's logsumexp over its negatives, each divided by its probability; and each true label's logit.
     """
     slots = positives._replace(ids=active.positive_slots)
     if active.ids.ndim == 1:
@@ -61,7 +61,7 @@ def score_in_chunks(
 
 
 def active_logits(hidden: jax.Array, label_rows: jax.Array, active: Active, bias: Any) -> jax.Array:
-    """[rows, slots], not corrected for the labels' chances."""
+    """[rows, slots], not corrected for the labels' probabilities."""
     if active.ids.ndim == 1:
         logits = jnp.dot(hidden.astype(label_rows.dtype), label_rows.T, preferred_element_type=jnp.float32)
         return logits if bias is None else logits + bias.astype(jnp.float32)[None, :]

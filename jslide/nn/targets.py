@@ -14,7 +14,7 @@ from jslide.ops.meshes import reshard
 from jslide.ops.shards import WHOLE
 from jslide.ops.sparse import PAD, SparseRows, take
 
-_LEAST_INDICATOR = 32  # with fewer labels, a list of ids may well have a place for each of them
+_LEAST_INDICATOR = 32  # with fewer labels, a list of ids may well have a position for each of them
 
 
 def as_ids(given: jax.Array, count: int, name: str) -> jax.Array:
@@ -33,23 +33,23 @@ class Targets(NamedTuple):
     counts: jax.Array  # [rows] float32: each row's labels; 0 outside the mask
     weights: jax.Array  # [rows]: each row's share in a weighted mean of the rows that have a label
     scored: SparseRows  # all that are not a row's negatives: its labels, and any excluded ids at a value of 0
-    places: jax.Array | None = None  # of the labels among those; None if nothing is excluded
+    positions: jax.Array | None = None  # of the labels among those; None if nothing is excluded
 
     def excluding(self, ids: jax.Array) -> Targets:
         """`ids` is [rows, n]. Each row's entries are followed by its excluded ones."""
         labels, (count, each) = self.labels, ids.shape
         entries, rows = jnp.arange(len(labels.ids), dtype=jnp.int32), jnp.arange(count + 1, dtype=jnp.int32)
-        places = jnp.where(labels.ids == PAD, PAD, entries + labels.rows * each)
+        positions = jnp.where(labels.ids == PAD, PAD, entries + labels.rows * each)
         offsets = labels.offsets + rows * each
         after = offsets[1:, None] - 1 - jnp.arange(each, dtype=jnp.int32)[None, :]
 
         def merged(own: jax.Array, excluded: Any, fill: Any) -> jax.Array:
             empty = jnp.full(len(own) + ids.size, fill, own.dtype)
-            return empty.at[places].set(own, mode="drop").at[after].set(excluded)
+            return empty.at[positions].set(own, mode="drop").at[after].set(excluded)
 
         parts = merged(labels.ids, ids, PAD), merged(labels.values, 0, 0)
         return self._replace(
-            scored=SparseRows(*parts, offsets, merged(labels.rows, rows[:-1, None], 0)), places=places
+            scored=SparseRows(*parts, offsets, merged(labels.rows, rows[:-1, None], 0)), positions=positions
         )
 
     def weighted(self, label_weight_power: float) -> SparseRows:
@@ -91,14 +91,14 @@ def log_shares(prior: jax.Array, labels: int) -> jax.Array:
 
 
 def _distinct(targets: jax.Array, shape: tuple[int, ...], labels: int) -> jax.Array:
-    """[rows, places] with no repeat in a row, from ids of the rows' `shape`, or with one more axis."""
+    """[rows, positions] with no repeat in a row, from ids of the rows' `shape`, or with one more axis."""
     ids = as_ids(targets, labels, "targets")
     if ids.shape[: len(shape)] != shape or ids.ndim > len(shape) + 1:
         raise DataError(f"targets must have the shape {shape}, or one more axis; got {ids.shape}.")
-    places = math.prod(ids.shape[len(shape) :])
-    if places == labels >= _LEAST_INDICATOR:
-        raise DataError("targets has a column for every label. Give label ids, with -1 in empty places.")
+    positions = math.prod(ids.shape[len(shape) :])
+    if positions == labels >= _LEAST_INDICATOR:
+        raise DataError("targets has a column for every label. Give label ids, with -1 in empty slots.")
     if not ids.size:
         raise DataError(f"targets is empty, with the shape {ids.shape}. Pad the batch, and mask the padding.")
-    ids = jnp.sort(ids.reshape(-1, places), axis=1) if places > 1 else ids.reshape(-1, 1)
+    ids = jnp.sort(ids.reshape(-1, positions), axis=1) if positions > 1 else ids.reshape(-1, 1)
     return ids.at[:, 1:].set(jnp.where(ids[:, 1:] == ids[:, :-1], PAD, ids[:, 1:]))

@@ -26,9 +26,9 @@ def assemble(queue: RowQueue, window: jax.Array, rows: int, capacity: int) -> Sp
     first, stop = window[0], window[1]
     offsets = queue.totals[jnp.minimum(first + jnp.arange(rows + 1, dtype=jnp.int32), stop)]
     offsets -= offsets[0]
-    places = jnp.arange(capacity, dtype=jnp.int32)
-    filled = places < offsets[-1]
+    positions = jnp.arange(capacity, dtype=jnp.int32)
+    filled = positions < offsets[-1]
     owners = jnp.cumsum(jnp.zeros(capacity, jnp.int32).at[offsets[1:-1]].add(1, mode="drop"))
     owners = jnp.where(filled, owners, 0)
-    sources = jnp.where(filled, take(queue.starts, first + owners) + places - offsets[owners], PAD)
+    sources = jnp.where(filled, take(queue.starts, first + owners) + positions - offsets[owners], PAD)
     return SparseRows(take(queue.ids, sources, PAD), take(queue.values, sources), offsets, owners)

@@ -11,8 +11,8 @@ from jslide.ops.packing import Packing
 
 @op("attention")
 def attend(qkv: jax.Array, packing: Packing, heads: int) -> jax.Array:
-    """From [capacity, 3 * width] queries, keys and values to [capacity, width], zero in empty places."""
-    rows = packing.to_rows(qkv).astype(jnp.float32).reshape(*packing.places.shape, 3, heads, -1)
+    """From [capacity, 3 * width] queries, keys and values to [capacity, width], zero in empty slots."""
+    rows = packing.to_rows(qkv).astype(jnp.float32).reshape(*packing.indices.shape, 3, heads, -1)
     # An empty row attends to one slot of zeros, since a softmax over nothing need not be finite.
     lengths = jnp.maximum(packing.lengths, 1)
     attended = jax.nn.dot_product_attention(*jnp.unstack(rows, axis=2), key_value_seq_lengths=lengths)

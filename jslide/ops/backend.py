@@ -19,7 +19,7 @@ logger = logging.getLogger("jslide")
 BACKENDS = ("auto", "xla", "pallas", "interpret")
 _LEAST_CAPABILITY = 8.0  # Triton's
 
-# For `jax.jit`. XLA otherwise tunes each product on a card as it compiles, which can take many seconds.
+# For `jax.jit`. XLA otherwise tunes each product on a GPU as it compiles, which can take many seconds.
 NO_TUNING = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 # Part of `jax.jit`'s cache key, so that a function traced for one back end is never reused for another.
@@ -56,15 +56,15 @@ def supports_pallas() -> bool:
 
 
 @functools.cache
-def _has_kernels(card: str) -> bool:
-    """From JAX 0.11, Pallas looks a card up by its name, and refuses such as "GRID A100D-40C"."""
+def _has_kernels(gpu: str) -> bool:
+    """From JAX 0.11, Pallas looks a GPU up by its name, and refuses such as "GRID A100D-40C"."""
     try:
         getattr(importlib.import_module("jax.experimental.pallas.triton"), "get_gpu_info", lambda: None)()
     except ImportError:
         logger.info(f"JAX {jax.__version__} has no Triton back end, so the kernels cannot run.")
         return False
     except ValueError:
-        logger.info(f"Pallas does not know the card {card!r}, so its kernels cannot run.")
+        logger.info(f"Pallas does not know the GPU {gpu!r}, so its kernels cannot run.")
         return False
     return True
 
@@ -73,7 +73,7 @@ def runnable(name: str) -> str:
     """`name`, unless this machine cannot run that back end."""
     if name == "pallas" and not supports_pallas():
         raise ConfigError(
-            f"the pallas back end needs an NVIDIA card of compute capability {_LEAST_CAPABILITY} or more "
+            f"the pallas back end needs an NVIDIA GPU of compute capability {_LEAST_CAPABILITY} or more "
             "that Pallas knows by name, and a JAX that has Triton, "
             f"but JAX is running on {jax.local_devices()[0].device_kind}. Leave the back end on auto."
         )

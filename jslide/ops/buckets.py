@@ -25,12 +25,14 @@ def fill_buckets(
 def _fill_buckets(
     first: jax.Array, codes: jax.Array, buckets: int, capacity: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    places = jnp.arange(len(codes), dtype=jnp.int32)
+    positions = jnp.arange(len(codes), dtype=jnp.int32)
 
     def fill_table(codes: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        ordered, ids = jax.lax.sort_key_val(jnp.roll(codes, -first), jnp.roll(places, -first), is_stable=True)
+        ordered, ids = jax.lax.sort_key_val(
+            jnp.roll(codes, -first), jnp.roll(positions, -first), is_stable=True
+        )
         counts = jnp.zeros(buckets, jnp.int32).at[ordered].add(1, indices_are_sorted=True)
-        slot = places - (jnp.cumsum(counts) - counts)[ordered]
+        slot = positions - (jnp.cumsum(counts) - counts)[ordered]
         slots = jnp.full((buckets, capacity), PAD, jnp.int32).at[ordered, slot].set(ids, mode="drop")
         bucket_of = jnp.zeros_like(codes).at[ids].set(jnp.where(slot < capacity, ordered, PAD))
         return slots, jnp.minimum(counts, capacity), bucket_of

@@ -1,7 +1,7 @@
 """The gather-dot over rows that are rounded to 8 bits, since its time goes in fetching them.
 
 Four numbers share an int32, one from each quarter of the row. A table of int8 would not do: Pallas's offsets
-overflow in one of 2 to 4 GiB, and a card is slow to turn its numbers into floats.
+overflow in one of 2 to 4 GiB, and a GPU is slow to turn its numbers into floats.
 """
 
 from __future__ import annotations

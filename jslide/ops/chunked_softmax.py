@@ -17,12 +17,12 @@ from jslide.ops.sparse import PAD, SparseRows, take
 
 # A chunk's cells, and its fewest labels: with fewer, adding up the hidden vectors' gradient would take longer
 # than multiplying. A CPU wants a chunk in its cache.
-_CPU_CHUNK, _CARD_CHUNK = (1 << 21, 256), (1 << 27, 4096)
+_CPU_CHUNK, _GPU_CHUNK = (1 << 21, 256), (1 << 27, 4096)
 
 
 def chunk_size(rows: int) -> int:
     """In labels."""
-    cells, least = _CPU_CHUNK if jax.default_backend() == "cpu" else _CARD_CHUNK
+    cells, least = _CPU_CHUNK if jax.default_backend() == "cpu" else _GPU_CHUNK
     return max(1, cells // max(rows, 1) // least) * least
 
 

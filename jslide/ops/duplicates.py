@@ -10,7 +10,7 @@ from jslide.ops.sparse import PAD
 
 
 def first_places(ids: jax.Array, size: int) -> jax.Array:
-    """For each of [n] `ids`, the first place that holds the same id; `PAD` if it is not below `size`.
+    """For each of [n] `ids`, the first position that holds the same id; `PAD` if it is not below `size`.
 
     A `size` of `PAD` means that none is known. The kernel needs one, so they are then sorted.
     """
@@ -18,8 +18,8 @@ def first_places(ids: jax.Array, size: int) -> jax.Array:
 
 
 def _by_sorting(ids: jax.Array, size: int) -> jax.Array:
-    places = jnp.arange(ids.shape[0], dtype=jnp.int32)
-    ordered, origins = jax.lax.sort_key_val(ids, places, is_stable=True)
-    starts_run = (places == 0) | (ordered != jnp.roll(ordered, 1))
-    first = origins[jax.lax.cummax(jnp.where(starts_run, places, 0))]
+    positions = jnp.arange(ids.shape[0], dtype=jnp.int32)
+    ordered, origins = jax.lax.sort_key_val(ids, positions, is_stable=True)
+    starts_run = (positions == 0) | (ordered != jnp.roll(ordered, 1))
+    first = origins[jax.lax.cummax(jnp.where(starts_run, positions, 0))]
     return jnp.where(ids < size, jnp.zeros_like(ids).at[origins].set(first, unique_indices=True), PAD)

@@ -40,7 +40,9 @@ def _embed(table: jax.Array, rows: SparseRows) -> jax.Array:
 def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array]:
     """The distinct ids that were read, and their rows' gradient, from the gradient of `embed`'s result."""
     gradient = gradient.astype(jnp.float32)
-    if len(rows.ids) > max(_FEW_ENTRIES, table_rows):  # a place for each of the table's rows is the smaller
+    if len(rows.ids) > max(
+        _FEW_ENTRIES, table_rows
+    ):  # a position for each of the table's rows is the smaller
         touched = jnp.full(table_rows, PAD, jnp.int32).at[rows.ids].set(rows.ids, mode="drop")
         if is_nearly_dense(rows.row_count, len(rows.ids), table_rows):
             return touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest")
@@ -58,24 +60,24 @@ def sum_by_id(rows: SparseRows, first: jax.Array, gradient: jax.Array) -> jax.Ar
     return add_terms(jnp.zeros((len(first), gradient.shape[1]), jnp.float32), rows, first, gradient)
 
 
-def add_terms(sums: jax.Array, rows: SparseRows, places: jax.Array, gradient: jax.Array) -> jax.Array:
-    return _add_scaled(sums, places, gradient, rows.rows, rows.values)
+def add_terms(sums: jax.Array, rows: SparseRows, positions: jax.Array, gradient: jax.Array) -> jax.Array:
+    return _add_scaled(sums, positions, gradient, rows.rows, rows.values)
 
 
 def _add_scaled(
-    sums: jax.Array, places: jax.Array, source: jax.Array, origins: jax.Array, factors: jax.Array
+    sums: jax.Array, positions: jax.Array, source: jax.Array, origins: jax.Array, factors: jax.Array
 ) -> jax.Array:
-    """Adds each `source[origin] * factor` to `sums[place]`. A card fuses that; a CPU writes the terms."""
+    """Adds each `source[origin] * factor` to `sums[place]`. A GPU fuses that; a CPU writes the terms."""
 
     def add(sums: jax.Array, part: Any) -> tuple[jax.Array, None]:
         terms = source.at[part[1]].get(mode="clip").astype(jnp.float32) * part[2][:, None]
         return sums.at[part[0]].add(terms, mode="drop", wrap_negative_indices=False), None
 
     size = max(_CPU_TERMS // source.shape[1], 1)
-    if jax.default_backend() != "cpu" or len(places) <= 8 * size:
-        return add(sums, (places, origins, factors))[0]
-    spare = (0, -len(places) % size)
-    parts = jnp.pad(places, spare, constant_values=PAD), jnp.pad(origins, spare), jnp.pad(factors, spare)
+    if jax.default_backend() != "cpu" or len(positions) <= 8 * size:
+        return add(sums, (positions, origins, factors))[0]
+    spare = (0, -len(positions) % size)
+    parts = jnp.pad(positions, spare, constant_values=PAD), jnp.pad(origins, spare), jnp.pad(factors, spare)
     return jax.lax.scan(add, sums, [part.reshape(-1, size) for part in parts])[0]
 
 

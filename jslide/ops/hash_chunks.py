@@ -47,5 +47,5 @@ def hash_in_chunks(
 
 def join_digits(digits: jax.Array, base: int) -> jax.Array:
     """[n, tables] codes from [n, digits, tables] int32. The first digit is the most significant."""
-    places = jnp.array([base**place for place in reversed(range(digits.shape[1]))], jnp.int32)
-    return (digits * places[None, :, None]).sum(axis=1, dtype=jnp.int32)
+    positions = jnp.array([base**position for position in reversed(range(digits.shape[1]))], jnp.int32)
+    return (digits * positions[None, :, None]).sum(axis=1, dtype=jnp.int32)

@@ -14,8 +14,8 @@ from jslide.ops.sparse import take
 
 State = TypeVar("State")
 
-# The most numbers in a chunk of logits, or of the table. A CPU wants them in its cache; a card, few launches.
-_CPU_CHUNK, _CARD_CHUNK = 1 << 20, 1 << 26
+# The most numbers in a chunk of logits, or of the table. A CPU wants them in its cache; a GPU, few launches.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 26
 _LIKELY_ROWS = 256  # of a batch whose size `jax.export` leaves open
 
 
@@ -35,7 +35,7 @@ def directions(vectors: jax.Array) -> jax.Array:
 def cosine_factors(table: jax.Array, scale: float | jax.Array) -> jax.Array:
     """[rows]: `scale` over each row's length."""
     rows, width = table.shape
-    # A card does it in one fused pass. A CPU may first make a float32 copy of all that it is given.
+    # A GPU does it in one fused pass. A CPU may first make a float32 copy of all that it is given.
     size = max(1, min(rows, _CPU_CHUNK // width)) if jax.default_backend() == "cpu" else rows
 
     def write(chunk: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -83,11 +83,11 @@ def fold_logits(
 ) -> State:
     """Passes each chunk's logits [rows, chunk] and first id through `merge(state, logits, first)`.
 
-    Each of the first `labels` labels is seen once. Every other place in a chunk is -inf.
+    Each of the first `labels` labels is seen once. Every other position in a chunk is -inf.
     """
     rows, (count, width) = queries.shape[0], vectors.table.shape
     rows = _LIKELY_ROWS if jax.export.is_symbolic_dim(rows) else max(rows, 1)
-    budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _CARD_CHUNK
+    budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _GPU_CHUNK
     # A slice is a copy, which for a few rows would cost more than their product with the table in place.
     in_place = rows * count <= 4 * budget and vectors.table.dtype == jnp.float32
     size = count if in_place else min(count, max(budget // max(rows, width), least_chunk))

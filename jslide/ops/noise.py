@@ -30,8 +30,8 @@ def fold_in(key: jax.Array, index: jax.Array | int) -> jax.Array:
     """A key of its own for each `index`, as `jax.random.fold_in` gives."""
     words = jax.random.key_data(key)
     salt = mix((jnp.asarray(index).astype(jnp.uint32) + np.uint32(1)) * _GOLDEN)
-    places = jnp.arange(words.shape[0], dtype=jnp.uint32)
-    return jax.random.wrap_key_data(mix(mix(words + salt) + places), impl=jax.random.key_impl(key))
+    positions = jnp.arange(words.shape[0], dtype=jnp.uint32)
+    return jax.random.wrap_key_data(mix(mix(words + salt) + positions), impl=jax.random.key_impl(key))
 
 
 def stream(seed: jax.Array, use: int, step: jax.Array | int) -> jax.Array:
@@ -63,7 +63,7 @@ def distinct(key: jax.Array, shape: tuple[int, ...], limit: int) -> jax.Array:
 
 
 def cell_bits(seed: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """Bits for places in a table. They depend on nothing else, such as how the table is split or tiled."""
+    """Bits for positions in a table. They depend on nothing else, such as how the table is split or tiled."""
     return mix(mix(rows.astype(jnp.uint32) * _GOLDEN + seed) + columns.astype(jnp.uint32) * _GOLDEN)
 
 
@@ -78,7 +78,7 @@ def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def keeps(key: jax.Array, shape: tuple[int, ...], rate: float) -> jax.Array:
-    """False with the chance `rate`."""
+    """False with the probability `rate`."""
     return bits(key, shape) >= np.uint32(rate * 2**32)
 
 

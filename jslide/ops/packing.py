@@ -18,8 +18,8 @@ class Packing(NamedTuple):
     """Where each token lies. The stream and the rows are lengthened so that the shards get equal parts."""
 
     ids: jax.Array  # [capacity]: the stream, with `PAD` for each token that is left out
-    slots: jax.Array  # [capacity]: each token's place in the flattened rows, or `PAD`
-    places: jax.Array  # [rows, length]: each slot's place in the stream, or `PAD`
+    slots: jax.Array  # [capacity]: each token's position in the flattened rows, or `PAD`
+    indices: jax.Array  # [rows, length]: each slot's position in the stream, or `PAD`
     lengths: jax.Array  # [rows]
     shards: Shards
 
@@ -38,17 +38,17 @@ class Packing(NamedTuple):
         kept = (ids != PAD) & (positions < longest)
         slots = jnp.where(kept, owners * longest + positions, PAD)
         stream = jnp.arange(len(ids), dtype=jnp.int32)
-        places = jnp.full(rows * longest, PAD, jnp.int32).at[slots].set(stream, mode="drop")
+        indices = jnp.full(rows * longest, PAD, jnp.int32).at[slots].set(stream, mode="drop")
         lengths = jnp.minimum(jnp.diff(starts), longest)
-        return cls(jnp.where(kept, ids, PAD), slots, places.reshape(rows, longest), lengths, shards)
+        return cls(jnp.where(kept, ids, PAD), slots, indices.reshape(rows, longest), lengths, shards)
 
     def to_rows(self, stream: jax.Array) -> jax.Array:
         """[capacity, width] as [rows, length, width], with zeros for padding."""
-        return _move(self.shards, stream, self.places.ravel(), self.slots).reshape(*self.places.shape, -1)
+        return _move(self.shards, stream, self.indices.ravel(), self.slots).reshape(*self.indices.shape, -1)
 
     def to_stream(self, rows: jax.Array) -> jax.Array:
-        """[rows, length, ...] as [capacity, width], with zeros in empty places. Padding is never read."""
-        return _move(self.shards, rows.reshape(self.places.size, -1), self.slots, self.places.ravel())
+        """[rows, length, ...] as [capacity, width], with zeros in empty slots. Padding is never read."""
+        return _move(self.shards, rows.reshape(self.indices.size, -1), self.slots, self.indices.ravel())
 
 
 def constrain(x: jax.Array, shards: Shards, *, split: bool) -> jax.Array:

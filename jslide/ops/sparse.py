@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-# Marks an empty place. -1 would wrap around, and the row count is a real row once a table is padded.
+# Marks an empty slot. -1 would wrap around, and the row count is a real row once a table is padded.
 PAD = 2**31 - 1
 
 
@@ -37,7 +37,7 @@ class SparseRows(NamedTuple):
         """Makes rows from two arrays of shape [rows, most a row].
 
         Args:
-            ids: A negative one, or `PAD`, is an empty place.
+            ids: A negative one, or `PAD`, is an empty slot.
             values: By default all 1.
         """
         ids = jnp.asarray(ids, jnp.int32)

@@ -35,8 +35,8 @@ def _in_chunks(
     def merge(
         kept: tuple[jax.Array, jax.Array], logits: jax.Array, first: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        scores, places = jax.lax.top_k(logits, k)
-        return best_of(jnp.hstack([kept[0], first + places]), jnp.hstack([kept[1], scores]), k)
+        scores, positions = jax.lax.top_k(logits, k)
+        return best_of(jnp.hstack([kept[0], first + positions]), jnp.hstack([kept[1], scores]), k)
 
     shape = queries.shape[0], k
     nothing = jnp.full(shape, PAD, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32)
@@ -45,8 +45,8 @@ def _in_chunks(
 
 def best_of(ids: jax.Array, scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """The `k` best of each row's candidates, or all of them. One that scores -inf becomes `PAD`."""
-    scores, places = jax.lax.top_k(scores, min(k, scores.shape[1]))
-    return jnp.where(scores == -jnp.inf, PAD, jnp.take_along_axis(ids, places, axis=1)), scores
+    scores, positions = jax.lax.top_k(scores, min(k, scores.shape[1]))
+    return jnp.where(scores == -jnp.inf, PAD, jnp.take_along_axis(ids, positions, axis=1)), scores
 
 
 @op("best_distinct")

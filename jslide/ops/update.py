@@ -25,13 +25,13 @@ def update_rows(
     size = max(_CPU_VALUES // gradient.shape[1], 1)
     if jax.default_backend() != "cpu" or len(ids) <= 8 * size:
         return _update(rule, arrays, ids, gradient, scalars)
-    # A CPU writes every intermediate array. So it takes a few rows at a time, and skips the empty places.
+    # A CPU writes every intermediate array. So it takes a few rows at a time, and skips the empty slots.
     ids, gradient = jnp.asarray(ids), jnp.asarray(gradient)
     (filled,) = jnp.nonzero(ids != PAD, size=len(ids) + size, fill_value=PAD)
 
     def update_some(number: jax.Array, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        places = jax.lax.dynamic_slice_in_dim(filled, number * size, size)
-        return _update(rule, arrays, take(ids, places, PAD), take(gradient, places), scalars)
+        positions = jax.lax.dynamic_slice_in_dim(filled, number * size, size)
+        return _update(rule, arrays, take(ids, positions, PAD), take(gradient, positions), scalars)
 
     return jax.lax.fori_loop(0, -(-jnp.count_nonzero(ids != PAD) // size), update_some, list(arrays))
 

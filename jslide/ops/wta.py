@@ -21,7 +21,7 @@ def wta_codes(
     base: int,
     centre: jax.Array | None = None,
 ) -> jax.Array:
-    """[n, tables] int32: the places of the winners of each table's bins, read as a number in `base`.
+    """[n, tables] int32: the positions of the winners of each table's bins, read as a number in `base`.
 
     `units` is [bin_size, digits * tables]. With `donors`, [tries, digits * tables], a bin that has only
     zeros and NaN takes the winner of its first donor that has more, and 0 if none has.
@@ -36,9 +36,9 @@ def _codes(
     # Transposed, so that the gather copies whole lines.
     values = vectors.T[units]  # [bin_size, bins, n]
     best, winners = jnp.full_like(values[0], -jnp.inf), jnp.zeros(values.shape[1:], jnp.int32)
-    for place, value in enumerate(values):  # argmax would let NaN win, and is slower on a CPU
+    for position, value in enumerate(values):  # argmax would let NaN win, and is slower on a CPU
         wins = value > best
-        best, winners = jnp.where(wins, value, best), jnp.where(wins, place, winners)
+        best, winners = jnp.where(wins, value, best), jnp.where(wins, position, winners)
     if donors is not None:
         winners = _densify(jnp.where((jnp.abs(values) > 0).any(axis=0), winners, -1), donors)
     return join_digits(winners.T.reshape(vectors.shape[0], digits, -1), base)

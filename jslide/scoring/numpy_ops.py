@@ -63,7 +63,7 @@ class NumpyOps:
     def top_k(self, values: Array, k: int) -> tuple[Array, Array]:
         (count, width), rows = values.shape, np.arange(len(values))[:, None]
         if width > 2 * _GROUP * k and count > 1:
-            # A maximum costs far less than a selection, and the largest k lie in the k groups with the largest.
+            # A maximum costs less than a selection, and the top k lie in the k groups with the top maxima.
             groups = width // _GROUP
             leading, _ = self.top_k(
                 values[:, : groups * _GROUP].reshape(count, _GROUP, groups).max(axis=1), k
@@ -227,7 +227,7 @@ def _mapped(function: Callable[[Inputs], Outputs], inputs: Inputs, pieces: list[
 
 
 def _entries(lists: Lists, keys: Array) -> tuple[Array, Array, Array]:
-    """The indices of the entries of the lists of `keys` [rows, n]; the flat key of each; and each row's count."""
+    """For the lists of `keys` [rows, n]: the entries' indices, their flat keys, and each row's count."""
     starts = lists.offsets.take(keys)
     sizes = (lists.offsets[1:].take(keys) - starts) * (keys >= 0)
     owners = np.arange(keys.size).repeat(flat := sizes.ravel())

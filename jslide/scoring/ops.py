@@ -41,7 +41,7 @@ class Ops(Protocol):
         """`function(inputs)`. A CPU takes as many rows at a time as fit its cache."""
 
     def where_listed(self, function: Callable[[Array], Array], columns: Array, is_listed: Array) -> Array:
-        """`function(columns)`, from [m, n] to [n]. It may leave out those that `is_listed` [n] does not mark."""
+        """`function(columns)`, from [m, n] to [n]. It may skip those that `is_listed` [n] does not mark."""
 
     def top_k(self, values: Array, k: int) -> tuple[Array, Array]:
         """The indices and values of each row's largest `k`, largest first."""
@@ -59,7 +59,7 @@ class Ops(Protocol):
         """Those of `ids` [rows, n], or of all labels."""
 
     def products(self, vectors: Array, labels: LabelTable, ids: Array) -> Array:
-        """[rows, m, n]: the logits of `ids` [rows, n] for each of `vectors` [rows, m, width], less any bias."""
+        """[rows, m, n]: the logits of `ids` [rows, n] for `vectors` [rows, m, width], with no bias."""
 
     def list_logits(self, queries: Array, labels: LabelTable, members: Array, lists: Array) -> Array:
         """`logits` of `members[lists]`, as [rows, lists * members]."""
@@ -80,7 +80,7 @@ class Ops(Protocol):
     def overlaps(
         self, ids: Array, weights: Sequence[Array], powers: Sequence[int], lists: Lists, labels: Array
     ) -> Array:
-        """[weights, rows, C]: over the `ids` [rows, n] that are in a label's list, weight * value ** power."""
+        """[weights, rows, C]: weight * value ** power, summed over the `ids` in each label's list."""
 
     def best_sums(self, rows: Padded, lists: Lists, k: int) -> Array:
         """[rows, k]: the ids with the largest positive sums, where a row weighs the lists of its ids."""

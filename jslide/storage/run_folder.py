@@ -52,7 +52,7 @@ def remove_checkpoints(out: Path, keep_latest: bool = False) -> None:
 
 
 def records_folder(out: Path) -> Path:
-    """Where a run writes its records. While `out` has an earlier model, that model's records stay with it."""
+    """Where a run writes its records. While `out` has an base model, that model's records stay with it."""
     return out / _PENDING if has_model(out) else out
 
 

@@ -73,5 +73,5 @@ def map_arrays(function: Callable[[str, np.ndarray], Any], tree: Tree, path: str
     if isinstance(tree, dict):
         return {key: map_arrays(function, each, f"{path}_{key}") for key, each in tree.items()}
     if isinstance(tree, list):
-        return [map_arrays(function, each, f"{path}_{place}") for place, each in enumerate(tree)]
+        return [map_arrays(function, each, f"{path}_{position}") for position, each in enumerate(tree)]
     return function(path[1:], tree) if isinstance(tree, np.ndarray) else tree

@@ -36,7 +36,7 @@ class _Choices:
         self.has_scarce_labels = is_own and uses < min(1.5 * self.rows, _SCARCE_ROWS * self.labels)
         device = self.default("defaults_for", "cpu" if jax.default_backend() == "cpu" else "gpu")
         self.is_large = is_own and self.rows >= SMALL_ROWS and self.labels > FEW_LABELS
-        # A card's settings would keep a CPU busy for many minutes, for a few points of P@1.
+        # A GPU's settings would keep a CPU busy for many minutes, for a few points of P@1.
         self.is_lean = device == "cpu" and self.is_large
 
     def default(self, key: str, value: Any) -> Any:
@@ -75,7 +75,7 @@ def _schedule(run: _Choices) -> None:
     epochs = run.default("epochs", max(epochs, math.ceil(_LEAST_STEPS / math.ceil(run.rows / batch_size))))
     run.default("patience", min(10, max(3, epochs // 2)))
     run.default("valid_rows", 0 if run.config.epochs or run.config.valid else _valid_rows(run.rows))
-    # Few enough need no second pass, unless the ranker must also see labels that were hidden.
+    # Few enough need no second pass, unless the reranker must also see labels that were hidden.
     spares_refit = run.is_lean and not run.has_label_text
     run.default(
         "ranker_rows", min(_RANKER_ROWS, int(REFIT_SHARE * run.rows)) if spares_refit else _RANKER_ROWS

@@ -61,7 +61,7 @@ def split(
 
 
 def hold_out(labels: csr_matrix, groups: np.ndarray, among: np.ndarray, wanted: int, seed: int) -> np.ndarray:
-    """About `wanted` random rows, sorted, or fewer if there are no more. Every label keeps a row in training."""
+    """About `wanted` random rows at most, sorted. Every label keeps a row in training."""
     remaining, wanted, held = column_counts(labels), min(wanted, len(among) // 2), list[int]()
     members = among[groups[among].argsort(kind="stable")]
     bounds = np.flatnonzero(np.diff(groups[members], prepend=-1, append=-1))
@@ -115,7 +115,7 @@ def _shuffled_in_runs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """An order of the rows, and each row's run. Adjacent rows often share a source, which new rows will not.
 
-    But where they share their labels, as in a sorted file, a long run would take much of what is known of those.
+    But where they share their labels, as in a sorted file, a long run takes most of a label's rows.
     So the runs are the longest that deplete the held rows' labels about as little as single rows do.
     """
     counts, ranks = column_counts(labels), np.unique(groups, return_inverse=True)[1]

@@ -1,4 +1,4 @@
-"""What a run takes from the model that it starts from, and its last steps with the data. It imports no JAX."""
+"""What a run takes from its base model, and its last steps with the data. It imports no JAX."""
 
 from __future__ import annotations
 
@@ -67,6 +67,10 @@ def like_base(base: Model | None, config: Config, given: Collection[str], name: 
     inherited = {key: getattr(options, key) for key in INHERITED_KEYS if key not in schema.detected}
     if "weights_dtype" not in given:
         inherited["weights_dtype"] = base.settings.get("weights_dtype", "float32")
+    if "full_precision" not in given:
+        inherited["full_precision"] = base.settings.get("full_precision", False)
+    if config.neighbours is None and "neighbours" in base.components:
+        inherited["neighbours"] = base.settings.get("neighbours")
     if config.mixed_precision is None:  # which would round the weights that it starts from
         inherited["mixed_precision"] = False
     if config.label_text == "auto" and "label_text" not in base.components:

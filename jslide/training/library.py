@@ -58,7 +58,7 @@ def train_model(
             is the encoder's method `encode_labels`.
         data: Inputs and labels. The inputs are any pytree of arrays with a row for each example, and of
             SciPy sparse matrices, which reach the encoder as `SparseRows`. The labels are ids, [rows] or
-            [rows, n] with -1 in empty places, or a sparse [rows, labels] matrix.
+            [rows, n] with -1 in empty slots, or a sparse [rows, labels] matrix.
         optimizer: An Optax chain, for the `nnx.Param`s.
         epochs: Passes over the data.
         batch_size: Rows a step.

@@ -40,7 +40,7 @@ def train_and_save(run: Run, exclude: csr_matrix | None) -> dict[str, Any]:
     """The final metrics, what they were scored on, and the seconds of each stage."""
     assert run.out
     with stop_requests() as should_stop:
-        model, progress, _ = trained = dataclasses.replace(run, should_stop=should_stop).train()
+        model, progress = trained = dataclasses.replace(run, should_stop=should_stop).train()
         began, leads = time.perf_counter(), jax.process_index() == 0
         with ThreadPoolExecutor(2) as pool:
             saving = pool.submit(_save, model, run.out) if leads else pool.submit(lambda: None)
@@ -84,7 +84,7 @@ def rescore(run: Run, model: Model, exclude: csr_matrix | None) -> dict[str, Any
             "To train it further, use --init-from and another --out."
         )
     logger.info(f"The run in {run.out} has finished already.")
-    return _score(Trained(model, Progress(0, 0), None), run, exclude)
+    return _score(Trained(model, Progress(0, 0)), run, exclude)
 
 
 def _names(schema: Schema) -> tuple[list[str], list[str]]:
@@ -92,7 +92,7 @@ def _names(schema: Schema) -> tuple[list[str], list[str]]:
 
 
 def _score(trained: Trained, run: Run, exclude: csr_matrix | None) -> dict[str, Any]:
-    model, progress, held_out = trained
+    (model, progress), held_out = trained, trained.model.held_out_metrics
     if run.test:
         return {**evaluate(model, run.test, exclude=exclude), "scored": "test"}
     if run.valid:

@@ -62,7 +62,7 @@ def training_set(config: Config, data: Dataset, schema: Schema, base: Model | No
 
 
 def _joined(config: Config, data: Dataset, kept: Dataset) -> TrainingSet:
-    """`data`, then the kept rows. Unless it is to append, a row that is given again has only its new labels."""
+    """`data`, then the kept rows. Without `append`, a row that is given again has only its new labels."""
     new, old = (_digests(each.features) for each in (data, kept))
     is_replaced = is_alike = np.isin(old, new)
     if data.words is not None and kept.words is not None:
@@ -71,8 +71,9 @@ def _joined(config: Config, data: Dataset, kept: Dataset) -> TrainingSet:
         is_replaced = np.zeros_like(is_alike)
         if is_alike.any() and not config.append:
             logger.warning(
-                f"{counted(int(is_alike.sum()), 'kept row has', 'kept rows have')} the words of a new row, but the "
-                "base model does not hold their order, so none is replaced. To correct labels, train on all rows anew."
+                f"{counted(int(is_alike.sum()), 'kept row has', 'kept rows have')} the words of a new row, "
+                "but the base model does not hold their order, so none is replaced. To correct labels, train "
+                "on all rows anew."
             )
     is_seen = np.isin(new, old)
     if data.row_ids and kept.row_ids:

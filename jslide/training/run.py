@@ -56,7 +56,6 @@ _ENCODER_VALID_ROWS = 1000  # of those held out for the reranker
 class Trained(NamedTuple):
     model: Model
     progress: Progress
-    held_out: dict[str, Any] | None  # the metrics of the rows that fitted the reranker, each as if it had not
 
 
 @dataclass(frozen=True)
@@ -106,18 +105,28 @@ class Run:
         if not rows.rows:
             return self._encoder_alone(self._plan_encoder(given, Splits([rows.unseen], [], None)), rows)
         config, done = resolve(given, rows.data), self._recorded.get("progress", {}).get("fold", 0)
+        # This comes first, since it refuses a network that cannot fit.
+        started = None if config.encoder else start_engine(config, rows.data, self.schema)
         with SecondStage(config, self.schema, rows, self.valid, self.base, done) as second:
-            plan = self._plan_encoder(given, second.splits) if config.encoder else None
-            if plan and not second.splits.folds:  # with no reranker to join them, a network would go unused
+            if started:
+                return self._train_network(config, started, rows, None, second, began)
+            plan = self._plan_encoder(given, second.splits)
+            if not second.splits.folds:  # with no reranker to join them, a network would go unused
                 return self._encoder_alone(plan, rows)
-            return self._train_network(
-                resolve(plan.config, rows.data) if plan else config, rows, plan, second, began
-            )
+            config = resolve(plan.config, rows.data)
+            started = start_engine(config, rows.data, self.schema)
+            return self._train_network(config, started, rows, plan, second, began)
 
     def _train_network(
-        self, config: Resolved, rows: TrainingSet, plan: EncoderPlan | None, second: SecondStage, began: float
+        self,
+        config: Resolved,
+        started: tuple[Architecture, Engine],
+        rows: TrainingSet,
+        plan: EncoderPlan | None,
+        second: SecondStage,
+        began: float,
     ) -> Trained:
-        architecture, engine = start_engine(config, rows.data, self.schema)
+        architecture, engine = started
         if self.out:
             budget.check_disk(architecture, rows.data, config, self.out, plan.model_bytes if plan else 0)
         report, resumable = Report(config, self.out), self._resumable(config)
@@ -154,10 +163,10 @@ class Run:
         with loop.clock("ranker"):
             model = self._model(self._finished(network, config, rows, passes[-1]), config, rows)
             del network
-            model, held_out = second.finish(model, loop.results)
+            model = second.finish(model, loop.results)
         if plan:
             loop.progress.seconds["encoder"] = sum(tuning.seconds.values())
-        return Trained(model, loop.progress, held_out)
+        return Trained(model, loop.progress)
 
     def _finished(
         self, network: Network, config: Resolved, rows: TrainingSet, trained_on: np.ndarray
@@ -190,8 +199,8 @@ class Run:
             )
         if not splits.folds and (columns := list(self.schema.options.fields)):
             raise ConfigError(
-                f"with no reranker the encoder is all that predicts, and it cannot read {columns}. Leave those "
-                f"columns out, or train with a reranker, which takes {LEAST_ROWS} labelled rows."
+                f"with no reranker the encoder is all that predicts, and it cannot read {columns}. Leave "
+                f"those columns out, or train with a reranker, which takes {LEAST_ROWS} labelled rows."
             )
         return EncoderPlan.of(
             config, self.data, splits.passes[0] if splits.folds else np.arange(len(self.data.texts))
@@ -200,7 +209,7 @@ class Run:
     def _encoder_alone(self, plan: EncoderPlan, rows: TrainingSet) -> Trained:
         report = Report(plan.config, self.out)
         encoder, _, progress = self._tune_encoder(plan, plan.config, Splits([], [], None), report)
-        return Trained(self._model(encoder, plan.config, rows), progress, None)
+        return Trained(self._model(encoder, plan.config, rows), progress)
 
     def _tune_encoder(
         self, plan: EncoderPlan, config: Config, splits: Splits, report: Report

@@ -19,7 +19,7 @@ from jslide.components.reranker.reranker import LEAST_ROWS
 from jslide.config import Resolved
 from jslide.data.copies import first_copies, near_copies
 from jslide.data.dataset import Dataset
-from jslide.data.rare_terms import common_terms, with_only
+from jslide.data.rare_terms import common_terms, counted_rows, with_only
 from jslide.data.schema import Schema
 from jslide.io.matrices import row_sizes
 from jslide.model.evaluation import Evaluation
@@ -40,7 +40,7 @@ Arrays = dict[str, Array]
 
 
 class SecondStage:
-    """The constructor starts to split the rows, and to fit each pass's components, beside the encoders' training."""
+    """The constructor starts threads that split the rows and fit components while the encoders train."""
 
     def __init__(
         self,
@@ -63,7 +63,8 @@ class SecondStage:
         self._started = self._pool.submit(self._start, passes_done)
         if config.neighbours:
             logger.info(
-                f"With neighbours={config.neighbours}, the model holds its {rows.data.labels.shape[0]:,} training rows."
+                f"With neighbours={config.neighbours}, the model holds its {rows.data.labels.shape[0]:,} "
+                "training rows."
             )
 
     def __enter__(self) -> Self:
@@ -86,8 +87,8 @@ class SecondStage:
             del self._fits[fold], self._encoders[fold]
         return self._listed(components, self._held.pop(fold).result())
 
-    def finish(self, model: Model, folds: Sequence[Arrays]) -> tuple[Model, dict[str, Any] | None]:
-        """`model`, which has only its network, with all else; and its metrics on the rows that fitted it."""
+    def finish(self, model: Model, folds: Sequence[Arrays]) -> Model:
+        """`model`, which has only its network, with all else."""
         network = model.components["network"]
         assert isinstance(network, SparseNetwork)
         indexed = self._pool.submit(with_index, network, self._config)
@@ -102,7 +103,7 @@ class SecondStage:
             valid = self._valid.take(
                 np.random.default_rng(0).permutation(self._valid.labels.shape[0])[:_MOST_VALID_ROWS]
             )
-            parts.append(HeldOut(self._listed(components, valid), valid, first_copies(valid.features), True))
+            parts.append(HeldOut(self._listed(components, valid), valid, near_copies(valid.features), True))
         sets = (
             sorted(set.intersection(*({name[:2] for name in part.shortlists} for part in parts)))
             if parts
@@ -115,8 +116,9 @@ class SecondStage:
         )
         if fits:
             model = _with_rerankers(model, [fit.reranker for fit in fits])
-            return model, _held_out_metrics(model, [_of_set(part, sets[0]) for part in parts], fits[0])
-        return self._without_folds(model), None
+            metrics = _held_out_metrics(model, [_of_set(part, sets[0]) for part in parts], fits[0])
+            return dataclasses.replace(model, held_out_metrics=metrics)
+        return self._without_folds(model)
 
     def _without_folds(self, model: Model) -> Model:
         """A base model's reranker still ranks well, but its probabilities are of another model."""
@@ -128,15 +130,14 @@ class SecondStage:
         if not rerankers:
             if self._config.ranker:
                 needed = "--valid rows" if self._base else "labelled rows"
-                logger.info(
-                    f"The model's probabilities are not calibrated, since a reranker takes {LEAST_ROWS} {needed}."
-                )
+                logger.info(f"The model is not calibrated, since a reranker takes {LEAST_ROWS} {needed}.")
             return without_reranker(model)
         model = uncalibrated(_with_rerankers(model, rerankers))
         if self._valid and self._config.ranker and self._has_valid:
             return model.calibrate(self._valid.unlabelled, self._valid.labels)
         logger.warning(
-            f"The model is not calibrated, and refuses --precision. To calibrate it, give {LEAST_ROWS} rows as --valid."
+            f"The model is not calibrated, and refuses --precision. To calibrate it, give {LEAST_ROWS} "
+            "rows as --valid."
         )
         return model
 
@@ -187,8 +188,8 @@ class SecondStage:
         data, (rows, held, _), featurizer = self._rows.data, fold, self._schema.featurizer
         if not featurizer:
             return data.take(held)
-        distinct = rows[np.unique(self._copies[rows], return_index=True)[1]]
-        is_known = common_terms(data, featurizer, distinct, self._config.min_word_rows or 1)
+        counted = np.intersect1d(rows, counted_rows(self._copies), assume_unique=True)
+        is_known = common_terms(data, featurizer, counted, self._config.min_word_rows or 1)
         is_known[: self._base.schema.features if self._base else 0] = True
         return with_only(data.take(held), featurizer, is_known)
 
@@ -224,7 +225,7 @@ def _with_rerankers(model: Model, rerankers: Sequence[Any]) -> Model:
     return dataclasses.replace(model, components=components, rerankers=tuple(rerankers))
 
 
-def _held_out_metrics(model: Model, parts: Sequence[HeldOut], fitted: Fitted) -> dict[str, Any] | None:
+def _held_out_metrics(model: Model, parts: Sequence[HeldOut], fitted: Fitted) -> dict[str, Any]:
     """Those of the validation rows, if there are any."""
     pairs = [
         (part, probabilities)
@@ -237,4 +238,4 @@ def _held_out_metrics(model: Model, parts: Sequence[HeldOut], fitted: Fitted) ->
         order = np.where(ids < 0, 1, -probabilities[:, : ids.shape[1]]).argsort(axis=1, kind="stable")
         ids, probabilities = (np.take_along_axis(each, order, axis=1) for each in (ids, probabilities))
         evaluation.add(ids, probabilities, part.data.labels)
-    return evaluation.result() if pairs else None
+    return evaluation.result() if pairs else {}

@@ -23,11 +23,11 @@ def joined(monkeypatch):
         ({}, False),  # JAX then gives it all of them by itself
     ],
 )
-def test_a_host_s_only_process_gets_all_its_cards(joined, monkeypatch, environment, has_all_cards):
+def test_a_host_s_only_process_gets_all_its_gpus(joined, monkeypatch, environment, has_all_gpus):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert cluster.join_processes("auto", None, None)
-    assert (joined[0][3] is not None and set(range(8)) <= set(joined[0][3])) == has_all_cards
+    assert (joined[0][3] is not None and set(range(8)) <= set(joined[0][3])) == has_all_gpus
 
 
 def test_processes_meet_before_they_read_and_say_what_they_await(joined, tmp_path, caplog, quiet_command):

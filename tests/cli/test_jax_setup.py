@@ -30,7 +30,7 @@ def environment(monkeypatch, tmp_path):
         ({"XLA_CLIENT_MEM_FRACTION": ".5"}, None),
     ],
 )
-def test_the_cards_memory_is_taken_only_on_request(environment, given, preallocate):
+def test_the_gpus_memory_is_taken_only_on_request(environment, given, preallocate):
     environment.update(given)
     jax_setup.prepare_jax(cache=False)
     assert environment.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocate
@@ -85,9 +85,9 @@ print(jax.jit(seven)())
         (True, "cpu", {"JAX_PLATFORMS": "cpu"}, False),
     ],
 )
-def test_an_unused_card_is_pointed_out(monkeypatch, caplog, card, platform, given, warned):
+def test_an_unused_gpu_is_pointed_out(monkeypatch, caplog, gpu, platform, given, warned):
     monkeypatch.setattr(os, "environ", given)
-    monkeypatch.setattr(jax_setup, "has_nvidia_gpu", lambda: card)
+    monkeypatch.setattr(jax_setup, "has_nvidia_gpu", lambda: gpu)
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     jax_setup.warn_if_gpu_unused()
     assert ("NVIDIA card" in caplog.text) == warned

@@ -31,7 +31,8 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     net, rng = Shape(41, 301, (16,)), np.random.default_rng(0)
     weights = {name: rng.normal(size=shape).astype(np.float32) for name, shape in net.shapes().items()}
-    Model(net, weights, Schema(41, 301), rng.integers(9, size=301), 500, {}).save("model")
+    counts = rng.integers(9, size=301)
+    Model(Schema(41, 301), {}, {"network": net.network(weights, counts)}, counts, 500).save("model")
     write_xmc(DATA, "test.txt")
 
 

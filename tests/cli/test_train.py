@@ -117,6 +117,7 @@ def test_a_model_is_replaced_only_with_overwrite(call):
     [("", "training rows"), ("--valid rows.txt", "validation"), ("--set valid_rows=8", "held out")],
 )
 def test_with_no_test_file_the_result_names_what_it_scored(more, scored, call):
+    Path("rows.txt").write_text("".join(f"{i} {i}:1 {12 + n}:1\n" for n, i in enumerate(IDS)))
     result = call(f"--train rows.txt {SMALL} {more}")
     assert scored in result["scored"]
     assert {"p@1", "p@3", "p@5"} <= result.keys()
@@ -355,8 +356,9 @@ def test_new_rows_replace_the_earlier_ones_that_they_repeat_unless_they_are_appe
     assert "bin_size has no effect" in caplog.text
     call(f"--train new.txt --init-from a --out b {SMALL} neighbours=3")
     assert (
-        "4 more are replaced by new rows with the same features. To keep those too, set append=true"
+        "4 more are replaced by new rows with the same id or content. To keep those too, set append=true"
         in caplog.text
     )
-    call(f"--train new.txt --init-from a --out c {SMALL} neighbours=3 append=true")
+    call(f"--train new.txt --init-from a --out c {SMALL} append=true")
+    assert "neighbours" in load("c").components  # as its base had
     assert [load(out).training_rows for out in "bc"] == [45, 49]

@@ -19,7 +19,7 @@ def test_round_trip(tmp_path):
     TEXT.save(tmp_path)
     loaded = Schema.load(tmp_path)
     assert (loaded.label_names, loaded.options) == (TEXT.label_names, TEXT.options)
-    np.testing.assert_allclose(loaded.featurizer.transform(["Green tea"]).toarray(), [[0.6, 0.8]])
+    np.testing.assert_allclose(loaded.featurizer.transform(["Green tea"]).features.toarray(), [[0.6, 0.8]])
 
 
 def test_format_1_loads(write, tmp_path):
@@ -30,7 +30,7 @@ def test_format_1_loads(write, tmp_path):
     np.save(tmp_path / "idf.npy", np.float32([3, 4]))
     schema = Schema.load(tmp_path)
     assert (schema.label_names, schema.options.label_separator) == (["x"], "|")
-    np.testing.assert_allclose(schema.featurizer.transform(["B++ a"]).toarray(), [[0.6, 0.8]])
+    np.testing.assert_allclose(schema.featurizer.transform(["B++ a"]).features.toarray(), [[0.6, 0.8]])
 
 
 @pytest.mark.parametrize(

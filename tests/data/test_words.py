@@ -48,14 +48,14 @@ def test_where_the_rules_differ(text, first, second):
 def test_one_ascii_text_has_the_terms_that_it_has_among_many(rule):
     rng = random.Random(0)
     texts = ["".join(rng.choices([*map(chr, range(128)), *"aC1+# " * 20], k=20)) for _ in range(300)]
-    counts, terms = count_terms([*texts, "é"], 3, rule)
+    counts, terms, _ = count_terms([*texts, "é"], 3, rule)
     for text, row in zip(texts, counts, strict=False):
         found = dict(zip(terms.take(row.indices).to_pylist(), row.data, strict=True))
-        assert Counter(ascii_terms(text, 3, rule)) == found
+        assert Counter(ascii_terms(text, 3, rule)[0]) == found
 
 
 def terms_of(text):
-    counts, terms = count_terms(["", text, "other"], 1, 2, subwords=True)
+    counts, terms, _ = count_terms(["", text, "other"], 1, 2, subwords=True)
     return sorted(np.repeat(terms.take(counts[1].indices).to_pylist(), counts[1].data.astype(int)))
 
 
@@ -66,5 +66,5 @@ def test_subwords_are_runs_of_four_characters_with_the_word_s_ends():
 @pytest.mark.parametrize("text", ["abcd " * 5000, "x" * 5000 + " tail", "C++ and " * 12 + "more words", "a"])
 def test_only_the_start_of_a_text_has_subwords_however_it_is_read(text):
     found = terms_of(text)
-    assert found == sorted(ascii_terms(text, 1, 2, subwords=True))
+    assert found == sorted(ascii_terms(text, 1, 2, subwords=True)[0])
     assert sum(term.startswith("~") for term in found) < 120

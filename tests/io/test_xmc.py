@@ -97,7 +97,7 @@ def test_sizes_come_from_the_header_or_the_largest_ids(write):
         ("1 4\n1:1\n", 1, "split layout"),
         ("", None, "no rows"),
         ("# only\n\n", None, "no rows"),
-        ("x 1:1\n0 1:2:3\n", 1, "label 'x'"),  # the first fault, though another check finds the second sooner
+        ("x 1:1\n0 1:2:3\n", 1, "label 'x'"),  # the first error, though another check finds the second sooner
     ],
 )
 def test_faults_name_their_line_and_cause(text, line, cause, write, any_block_size):

@@ -8,6 +8,8 @@ from scipy import sparse
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError
 from jslide.metrics import RankingTotals, inverse_propensities
+from jslide.model import evaluation
+from jslide.model.evaluation import evaluate
 
 
 def indicator(rows, width):

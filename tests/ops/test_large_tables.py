@@ -19,7 +19,7 @@ def rows_of(ids):
     return ((ids[:, None] % 1009 * jnp.arange(1, WIDTH + 1)[None, :]) % 251 - 125).astype(jnp.float32)
 
 
-@pytest.mark.parametrize("rows", [301, 36_000_000])  # the first keeps this test working where no card runs it
+@pytest.mark.parametrize("rows", [301, 36_000_000])  # the first keeps this test working where no GPU runs it
 def test_rows_past_a_32_bit_offset_are_read_and_updated_like_any_other(backend, rows):
     needed = 3 * 4 * rows * WIDTH
     if (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 30) < needed:

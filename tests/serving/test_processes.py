@@ -103,10 +103,10 @@ def test_after_a_fork_numpy_answers_and_jax_refuses(model, monkeypatch):
         ({"JAX_PLATFORMS": "cuda"}, False, "nothing", True),
     ],
 )
-def test_jax_is_started_only_for_a_card_that_it_can_use(monkeypatch, given, card, installed, wanted):
+def test_jax_is_started_only_for_a_gpu_that_it_can_use(monkeypatch, given, gpu, installed, wanted):
     monkeypatch.setattr(os, "environ", given)
     monkeypatch.setattr(hardware.sys, "modules", {})
-    monkeypatch.setattr(hardware, "has_nvidia_gpu", lambda: card)
+    monkeypatch.setattr(hardware, "has_nvidia_gpu", lambda: gpu)
     monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: name == installed or None)
     assert hardware.has_accelerator() == wanted
 

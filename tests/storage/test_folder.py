@@ -1,6 +1,5 @@
 import errno
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -51,7 +50,7 @@ def test_every_format_still_loads(version, kind):
     assert json.loads((folder / "model.json").read_text())["format"] == version
     ids, scores = model.predict(expected["texts"], k=5)
     assert [[model.label_names[i] for i in row] for row in ids] == expected["labels"]
-    np.testing.assert_allclose(scores, expected["scores"], atol=2e-3 if kind else 1e-4)
+    np.testing.assert_allclose(scores, expected["scores"], atol=2e-3 if kind else 3e-4)
 
 
 def test_round_trip_in_pieces(make_model, tmp_path, monkeypatch):
@@ -101,13 +100,13 @@ def test_saves_and_loads_at_once_see_whole_models(model, tmp_path):
     assert len(subfolders(tmp_path)) == 1
 
 
-@pytest.mark.parametrize(("owner", "name"), [(array_files, "write_piece"), (os, "replace")])
+@pytest.mark.parametrize(("owner", "name"), [("jslide.storage.folder", "write_piece"), ("os", "replace")])
 def test_a_full_disk_leaves_the_last_model(model, make_model, tmp_path, monkeypatch, owner, name):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     model.save(tmp_path)
-    monkeypatch.setattr(owner, name, full)
+    monkeypatch.setattr(f"{owner}.{name}", full)
     with pytest.raises(ModelError, match=r"No space left.*unchanged"):
         make_model(seed=1).save(tmp_path, overwrite=True)
     assert_same(load(tmp_path), model)

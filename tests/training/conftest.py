@@ -37,7 +37,7 @@ SAMPLED = {
 
 
 def train(run):
-    return run.train()[:2]
+    return run.train()
 
 
 @pytest.fixture(scope="session")

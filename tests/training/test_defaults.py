@@ -13,7 +13,7 @@ from jslide.errors import ConfigError
 from jslide.lsh.full import FullSampler
 from jslide.ops.backend import supports_pallas
 from jslide.training.defaults import resolve
-from jslide.training.retraining import TrainingSet
+from jslide.training.folds import split
 from jslide.training.run import Run
 from tests import stored
 from tests.training.conftest import train
@@ -30,7 +30,7 @@ def shaped(rows, features, labels, per_row=3):
     return Dataset(matrix(features), matrix(labels))
 
 
-CARD = Config(defaults_for="gpu")
+GPU = Config(defaults_for="gpu")
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
@@ -53,22 +53,22 @@ def test_large_data_gets_a_lean_network_on_a_cpu_and_the_choice_is_recorded(plat
     monkeypatch.setattr("jax.default_backend", lambda: platform)
     config = resolve(Config(), data)
     assert (config.defaults_for, config.hidden) == (platform, (width,))
-    assert resolve(CARD, data).hidden == (1024,)
+    assert resolve(GPU, data).hidden == (1024,)
 
 
-def test_only_large_data_on_a_card_trains_in_mixed_precision():
+def test_only_large_data_on_a_gpu_trains_in_mixed_precision():
     large, small = shaped(30_000, 100, 10_000), shaped(3000, 100, 10_000)
     others = (
-        (CARD, small),
+        (GPU, small),
         (Config(defaults_for="cpu"), large),
-        (dataclasses.replace(CARD, sampler="per_row"), large),
+        (dataclasses.replace(GPU, sampler="per_row"), large),
     )
-    assert resolve(CARD, large).mixed_precision and resolve(CARD, large).second_moment == "row"
+    assert resolve(GPU, large).mixed_precision and resolve(GPU, large).second_moment == "row"
     assert not any(resolve(*each).mixed_precision for each in others)
 
 
 def test_mixed_precision_trains_in_bfloat16_and_saves_in_float32():
-    config = Config(hidden=(16,), neighbours=0, mixed_precision=True)
+    config = Config(hidden=(16,), mixed_precision=True, full_precision=True)
     model, progress = train(Run(config, make_synthetic(400, 200, 20), Schema(200, 20)))
     assert progress.history[-1]["train_p@1"] > 85
     for table in (np.asarray(stored.weights_of(model)[name]) for name in ("input_table", "label_table")):
@@ -77,15 +77,18 @@ def test_mixed_precision_trains_in_bfloat16_and_saves_in_float32():
 
 def test_a_lean_run_holds_out_so_few_rows_that_it_needs_no_refit():
     data = shaped(30_000, 100, 9000)
-    for device, held, refits in (("cpu", 600, False), ("gpu", 4000, True)):
-        (fold,), found = folds_of(TrainingSet(Config(defaults_for=device), data, None), False)
-        assert (len(fold.held), found) == (held, refits)
+    every = np.arange(30_000)
+    for device, held, count in (("cpu", 600, 1), ("gpu", 6000, 3)):
+        passes, folds, _ = split(
+            data.labels, every, every, resolve(Config(defaults_for=device), data), True, False
+        )
+        assert (len(folds[0].held), len(passes)) == (held, count)
 
 
 @pytest.mark.parametrize("shape", [(24_999, 100, 20_000), (30_000, 100, 8192)])
-def test_data_that_a_cpu_is_quick_with_gets_a_card_s_settings(shape):
+def test_data_that_a_cpu_is_quick_with_gets_a_gpu_s_settings(shape):
     on_cpu = resolve(Config(defaults_for="cpu"), shaped(*shape))
-    assert dataclasses.replace(on_cpu, defaults_for="gpu") == resolve(CARD, shaped(*shape))
+    assert dataclasses.replace(on_cpu, defaults_for="gpu") == resolve(GPU, shaped(*shape))
 
 
 def test_given_settings_are_kept_even_if_zero():
@@ -99,7 +102,7 @@ def test_giving_the_epochs_turns_the_split_off():
 
 
 def test_labels_that_are_seldom_touched_get_no_momentum():
-    assert [resolve(CARD, shaped(30_000, 100, labels)).b1 for labels in (300_000, 700_000)] == [0.8, 0.0]
+    assert [resolve(GPU, shaped(30_000, 100, labels)).b1 for labels in (300_000, 700_000)] == [0.8, 0.0]
 
 
 def test_small_data_gets_the_decoupled_loss_and_no_momentum():
@@ -109,7 +112,7 @@ def test_small_data_gets_the_decoupled_loss_and_no_momentum():
 
 
 def test_one_scarce_label_a_row_gets_no_momentum():
-    assert [resolve(CARD, shaped(30_000, 100, labels, 1)).b1 for labels in (20_000, 1000)] == [0.0, 0.8]
+    assert [resolve(GPU, shaped(30_000, 100, labels, 1)).b1 for labels in (20_000, 1000)] == [0.0, 0.8]
 
 
 def test_common_labels_in_small_data_get_a_sharper_and_slower_fit():
@@ -125,7 +128,7 @@ def test_roots_are_taken_of_sparse_values_only():
 
 
 def test_rebuilds_grow_rarer_with_the_labels():
-    small, large = (resolve(CARD, shaped(30_000, 100, labels)) for labels in (10**6, 10**7))
+    small, large = (resolve(GPU, shaped(30_000, 100, labels)) for labels in (10**6, 10**7))
     assert (small.rebuild_rows, large.rebuild_rows) == (248 * 1024, 2448 * 1024)  # in whole launches
 
 
@@ -142,7 +145,7 @@ def test_either_head_learns_at_its_default_rate(head):
     assert progress.history[-1]["train_p@1"] > 85
 
 
-@pytest.mark.skipif(supports_pallas(), reason="this card runs the kernels")
-def test_the_kernels_are_refused_without_a_card():
-    with pytest.raises(ConfigError, match="needs an NVIDIA card"):
+@pytest.mark.skipif(supports_pallas(), reason="this GPU runs the kernels")
+def test_the_kernels_are_refused_without_a_gpu():
+    with pytest.raises(ConfigError, match="needs an NVIDIA GPU"):
         train(Run(Config(backend="pallas"), shaped(1, 1, 1), Schema(1, 1)))

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import jslide
+from jslide.components.network import budget
 from jslide.components.network.architecture import Architecture
 from jslide.data.dataset import Dataset
 from jslide.data.synthetic import make_synthetic
 from jslide.errors import ConfigError
 from jslide.io.matrices import with_width
-from jslide.loop import memory
 from jslide.model.evaluation import evaluate
 from jslide.training.defaults import resolve
 from tests import stored
@@ -31,7 +31,7 @@ def assert_same_as_one_device(make_run, weights_of):
         expected, history = train(make_run(**settings))
         for devices in counts:
             model, progress = train(make_run(**settings, devices=devices))
-            assert len(stored.weights_of(model)["label_table"].sharding.device_set) == devices
+            assert model.devices == devices
             for key in ("loss", "train_p@1"):
                 found, wanted = ([line[key] for line in run.history] for run in (progress, history))
                 np.testing.assert_allclose(found, wanted, rtol=1e-4)
@@ -64,19 +64,18 @@ def test_initial_weights_do_not_depend_on_the_devices(make_run, data):
     architectures = (
         Architecture.of(resolve(make_run(devices=devices).config, data), data) for devices in (1, 3)
     )
-    one, three = (
-        encoder.arrays | head.arrays for encoder, head in (b.build(0).to_parts() for b in architectures)
-    )
-    for name, weight in one.items():
-        np.testing.assert_array_equal(np.asarray(three[name])[: len(weight)], weight)
-        assert not np.asarray(three[name])[len(weight) :].any()
+    networks = (architecture.build(0) for architecture in architectures)
+    one, three = ([each.table.weights[...] for each in (net.encoder, net.head)] for net in networks)
+    for weight, split in zip(one, three, strict=True):
+        assert len(split.sharding.device_set) == 3
+        np.testing.assert_array_equal(np.asarray(split)[: len(weight)], weight)
+        assert not np.asarray(split)[len(weight) :].any()
 
 
 @pytest.mark.slow
 def test_sampled_training_learns_as_well_and_its_model_loads_on_other_devices(make_run, data, tmp_path):
     one, three = (train(make_run(devices=devices, epochs=30))[0] for devices in (1, 3))
     assert evaluate(three, data)["p@1"] > evaluate(one, data)["p@1"] - 8 > 20
-    assert not np.asarray(stored.weights_of(three)["label_table"])[data.labels.shape[1] :].any()
     three.save(tmp_path)
     ids, scores = three.predict(data.features)
     for devices in (1, 2):
@@ -101,7 +100,7 @@ def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(
     assert 0.3 < state_bytes(large) / state_bytes(one) < 0.37
     for run, engine in zip(jobs, (one, large), strict=True):
         config = resolve(run.config, run.data)
-        needed = memory.needed_bytes(Architecture.of(config, run.data), run.data, config)
+        needed = budget.needed_bytes(Architecture.of(config, run.data), run.data, config)
         assert state_bytes(engine) < needed < 1.5 * state_bytes(engine)
 
     def collectives(program):

@@ -7,6 +7,7 @@ import pytest
 from scipy import sparse
 
 from jslide import read_xmc
+from jslide.components.network import budget
 from jslide.components.network.architecture import Architecture
 from jslide.config.files import parse_assignments
 from jslide.data.dataset import Dataset
@@ -20,22 +21,22 @@ from tests.training.conftest import train
 
 @pytest.fixture
 def free(monkeypatch):
-    return lambda count: monkeypatch.setattr(memory, "free_bytes", lambda *_: int(count))
+    return lambda count: monkeypatch.setattr(budget, "free_bytes", lambda *_: int(count))
 
 
 def check(run):
     config = resolve(run.config, run.data)
-    return memory.check(Architecture.of(config, run.data), run.data, config)
+    return budget.check(Architecture.of(config, run.data), run.data, config)
 
 
 def needed(run):
     config = resolve(run.config, run.data)
-    return memory.needed_bytes(Architecture.of(config, run.data), run.data, config)
+    return budget.needed_bytes(Architecture.of(config, run.data), run.data, config)
 
 
 def test_free_memory_leaves_out_what_other_programs_hold(monkeypatch):
-    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 80 << 30, "bytes_in_use": 0})
-    monkeypatch.setattr(memory.jax, "local_devices", lambda: [card])
+    gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 80 << 30, "bytes_in_use": 0})
+    monkeypatch.setattr(memory.jax, "local_devices", lambda: [gpu])
     monkeypatch.setattr(memory, "_gpu_free_bytes", lambda: 2 << 30)
     assert memory.free_bytes(ONE_SHARD, 9 << 30) == 2 << 30
 
@@ -95,8 +96,8 @@ def test_data_stays_on_the_host_when_the_device_is_short(make_run, free):
 def test_the_best_weights_need_room_on_the_host_or_the_device(make_run, monkeypatch, free):
     run = make_run()
     free(2 * needed(run))
-    monkeypatch.setattr(memory, "shares_host_memory", lambda: False)
-    monkeypatch.setattr(memory, "host_free_bytes", lambda: 1000)
+    monkeypatch.setattr(budget, "shares_host_memory", lambda: False)
+    monkeypatch.setattr(budget, "host_free_bytes", lambda: 1000)
     check(make_run())
     with pytest.raises(ConfigError, match="best weights on the host"):
         check(make_run(valid_rows=4))
@@ -131,7 +132,7 @@ def test_the_disk_check_asks_for_about_what_a_save_takes(make_run, tmp_path, mon
     usage, config = shutil.disk_usage(tmp_path), resolve(run.config, run.data)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.8 * saved)))
     with pytest.raises(ConfigError, match="the model will take"):
-        memory.check_disk(Architecture.of(config, run.data), run.data, config, tmp_path)
+        budget.check_disk(Architecture.of(config, run.data), run.data, config, tmp_path)
 
 
 def test_a_disk_too_small_for_the_model_is_refused_before_training(make_run, tmp_path, monkeypatch):

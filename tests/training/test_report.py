@@ -14,9 +14,9 @@ def run(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(report.jax, "default_backend", lambda: "cpu")
 
     def run(epochs, seconds):
-        progress, reporter = Progress(epochs, epochs), report.Report(tmp_path)
+        progress, reporter = Progress(epochs, epochs), report.Report(Config(), tmp_path)
         monkeypatch.setattr(report, "time", SimpleNamespace(monotonic=lambda: progress.epoch * seconds))
-        with reporter.training(Config(), progress):
+        with reporter.training(progress):
             for epoch in range(1, epochs + 1):
                 progress.epoch, progress.rows = epoch, 100 * epoch
                 progress.history.append({"loss": 1.0})

@@ -15,7 +15,8 @@ from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DivergedError, ModelError
 from jslide.loop import checkpoints, resuming, validation
 from jslide.loop.engine import Engine
-from jslide.storage.folder import read_model
+from jslide.model.model import load
+from jslide.storage.migrations.checkpoints import BEFORE_KEY_EXISTED
 from jslide.storage.run_folder import checkpoint_numbers
 from jslide.training.results import rescore
 from jslide.training.results import train_and_save as run
@@ -134,7 +135,7 @@ def test_later_defaults_and_keys_do_not_strand_a_checkpoint(out, monkeypatch):
         novelty: int = 7
 
     monkeypatch.setattr(resuming, "KEYS", (*KEYS, "novelty"))
-    monkeypatch.setattr(resuming, "BEFORE_KEY_EXISTED", {"novelty": 0})
+    monkeypatch.setitem(BEFORE_KEY_EXISTED, "novelty", 0)
     config = resuming.resumed_config(Later(seed=3, backend="interpret"), out)
     assert (config.weight_decay, config.novelty, config.hidden, config.backend) == (0, 0, (8,), "interpret")
     with pytest.raises(ConfigError, match="novelty = 0, and now 5"):
@@ -157,7 +158,7 @@ def test_a_checkpoint_of_each_format_resumes(version, tmp_path):
 
 def test_every_key_has_a_value_for_checkpoints_of_format_1():
     known = resuming.read_facts(SAVED / "format-1")["settings"].keys() | resuming.FREE_KEYS
-    assert set(KEYS) - known == resuming.BEFORE_KEY_EXISTED.keys() - {"word_rule"}
+    assert set(KEYS) - known == BEFORE_KEY_EXISTED.keys() - {"word_rule"}
 
 
 def test_damage_is_reported(make_run, out):
@@ -183,8 +184,8 @@ def test_damage_is_reported(make_run, out):
 
 
 def test_a_newer_format_is_refused(make_run, out):
-    (resuming.latest(out) / "facts.json").write_text('{"format": 3}')
-    with pytest.raises(ModelError, match=r"format 3.*Upgrade"):
+    (resuming.latest(out) / "facts.json").write_text('{"format": 99}')
+    with pytest.raises(ModelError, match=r"format 99.*Upgrade"):
         train(make_run(out=out, resume=True))
 
 
@@ -232,7 +233,7 @@ def test_a_diverging_run_leaves_the_model_that_was_there(make_run, other_data, t
         run(make_run(out=tmp_path, learning_rate=1e38, checkpoint_seconds=1000), None)
     assert (tmp_path / "model.json").read_bytes() == before
 
-    assert rescore(job, read_model(tmp_path), None)["p@1"] == result["p@1"]
+    assert rescore(job, load(tmp_path), None)["p@1"] == result["p@1"]
     with pytest.raises(ConfigError, match="finished, with other training data; epochs = 3, and now 4"):
         scaled = Dataset(job.data.features * 2, job.data.labels)
-        rescore(make_run(scaled, out=tmp_path, epochs=4, neighbours=3), read_model(tmp_path), None)
+        rescore(make_run(scaled, out=tmp_path, epochs=4, neighbours=3), load(tmp_path), None)

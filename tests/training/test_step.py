@@ -25,9 +25,13 @@ def run(engine, rows, epochs=1):
 
 
 def weights_now(engine):
-    return {
-        name: np.array(weight) for part in engine.network.to_parts() for name, weight in part.arrays.items()
+    encoder, head = engine.network.encoder, engine.network.head
+    weights = {
+        "input_table": encoder.table.weights,
+        "label_table": head.table.weights,
+        "bias": encoder.biases[0],
     }
+    return {name: np.array(weight[...]) for name, weight in weights.items()}
 
 
 def test_the_step_is_compiled_once_for_short_batches_rebuilds_and_epochs(
@@ -45,11 +49,11 @@ def test_the_step_is_compiled_once_for_short_batches_rebuilds_and_epochs(
 
 
 def test_several_steps_a_launch_train_as_single_ones_do(make_run, data, started, monkeypatch):
-    run, rows = make_run(rebuild_rows=140), np.arange(data.labels.shape[0])
-    singly = started(run)
+    job, rows = make_run(rebuild_rows=140), np.arange(data.labels.shape[0])
+    singly = started(job)
     steps = run(singly, rows, epochs=2)
     monkeypatch.setattr("jslide.loop.engine.launch_steps", lambda *_: 2)
-    together = started(run)
+    together = started(job)
     together.launches[2].result()
     launches = run(together, rows, epochs=2)
     assert sum(launches) == sum(steps) and len(steps) / 2 < len(launches) < 0.7 * len(steps)
@@ -98,15 +102,15 @@ def test_every_feature_of_a_very_long_row_is_trained(make_run, data, started):
 
 
 def test_the_kernels_train_as_xla_does(make_run, started):
-    run = make_run(tables=0, eps=1e-2)  # the kernel fills a bucket in another order
+    job = make_run(tables=0, eps=1e-2)  # the kernel fills a bucket in another order
     with use_backend("xla"):
-        expected = started(run)
+        expected = started(job)
     with use_backend("pallas" if supports_pallas() else "interpret"):
-        found = started(run)
+        found = started(job)
     assert found.backend != expected.backend
     for engine in (expected, found):
         run(engine, np.arange(50))
-    for name, weight in weights_now(expected).items():  # on a card, both round their products to bfloat16
+    for name, weight in weights_now(expected).items():  # on a GPU, both round their products to bfloat16
         assert np.linalg.norm(weights_now(found)[name] - weight) < 0.01 * np.linalg.norm(weight)
     np.testing.assert_allclose(found.get()[1].loss, expected.get()[1].loss, rtol=1e-2)
 

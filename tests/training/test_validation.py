@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -6,9 +7,15 @@ from scipy import sparse
 
 from jslide.data.dataset import Dataset
 from jslide.loop import validation
-from jslide.loop.report import Report
+from jslide.loop.loop import Loop
+from jslide.training import folds
 from tests import stored
 from tests.training.conftest import train
+
+
+def hold_out(labels, wanted, seed):
+    every = np.arange(labels.shape[0])
+    return folds.hold_out(labels, every, every, wanted, seed)
 
 
 @pytest.fixture
@@ -22,7 +29,7 @@ def scripted(monkeypatch):
             tables.append(np.array(network.head.table.weights[...]))
             return score(network, data) | {validation.METRIC: next(left, 0)}
 
-        monkeypatch.setattr(validation, "score", scoring)
+        monkeypatch.setattr("jslide.training.run.Loop", functools.partial(Loop, score=scoring))
         return tables
 
     return script
@@ -30,7 +37,7 @@ def scripted(monkeypatch):
 
 @pytest.mark.parametrize("wanted", [1, 40, 10_000])
 def test_every_label_keeps_a_row_in_training(data, wanted):
-    held = validation.hold_out(data.labels, wanted, seed=0)
+    held = hold_out(data.labels, wanted, seed=0)
     assert min(wanted, 40) <= len(set(held)) == len(held) <= min(wanted, data.labels.shape[0] // 2)
     rest = np.delete(np.arange(data.labels.shape[0]), held)
     assert set(data.labels[rest].indices) == set(data.labels.indices)
@@ -38,7 +45,7 @@ def test_every_label_keeps_a_row_in_training(data, wanted):
 
 def test_the_split_is_drawn_from_the_whole_file():
     labels = sparse.csr_matrix(np.ones((1000, 1)))
-    first, second = (validation.hold_out(labels, 100, seed) for seed in (0, 1))
+    first, second = (hold_out(labels, 100, seed) for seed in (0, 1))
     assert 400 < first.mean() < 600 and set(first) != set(second)
 
 
@@ -48,8 +55,8 @@ def test_a_later_score_within_the_noise_counts_as_the_best():
 
 
 def test_with_nothing_to_hold_out_training_goes_on(make_run, monkeypatch, caplog):
-    assert not len(validation.hold_out(sparse.identity(50, format="csr"), 10, seed=0))
-    monkeypatch.setattr(validation, "hold_out", lambda *_: np.zeros(0, int))
+    assert not len(hold_out(sparse.identity(50, format="csr"), 10, seed=0))
+    monkeypatch.setattr(folds, "hold_out", lambda *_: np.zeros(0, int))
     _, progress = train(make_run(valid_rows=20))
     assert "Too few rows" in caplog.text and (progress.epoch, progress.scores) == (3, [])
 
@@ -96,7 +103,7 @@ def test_the_refit_is_a_plain_run_on_all_rows_for_the_best_number_of_epochs(make
 
 
 def test_held_out_rows_are_not_trained_on_and_a_small_share_is_not_refitted(make_run, data, weights_of):
-    held = validation.hold_out(data.labels, 4, seed=0)
+    held = hold_out(data.labels, 4, seed=0)
     changed = data.features.copy()
     for row in held:
         changed.data[changed.indptr[row] : changed.indptr[row + 1]] *= -1
@@ -129,8 +136,8 @@ def test_the_records_keep_the_kinds_of_time_apart(make_run, other_data, tmp_path
         return score(*arguments)
 
     monkeypatch.setattr("jslide.loop.loop.time.perf_counter", lambda: clock[0])
-    monkeypatch.setattr(validation, "score", slow)
-    train(make_run(valid=other_data, out=tmp_path), Report(tmp_path))
+    monkeypatch.setattr("jslide.training.run.Loop", functools.partial(Loop, score=slow))
+    train(make_run(valid=other_data, out=tmp_path))
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     seconds = [[line[f"{part}_seconds"] for part in ("compile", "train", "eval")] for line in lines]
     assert seconds == [[100, 0, 100], [100, 0, 200], [100, 0, 300]]

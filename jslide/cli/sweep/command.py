@@ -45,7 +45,7 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     grid_help = "the values to try, as in learning_rate=0.001,0.003 'hidden=[128],[256]' seed=0,1,2"
     add("--grid", nargs="+", action="extend", required=True, metavar="KEY=VALUE,...", help=grid_help)
-    add("--devices", type=count, metavar="N", help="jobs at once (default: every card, or 1 on a CPU)")
+    add("--devices", type=count, metavar="N", help="jobs at once (default: every GPU, or 1 on a CPU)")
     add("--overwrite", action="store_true", help="train every job anew, the finished ones too")
     return parser.parse_args(argv)
 
@@ -61,19 +61,19 @@ def main(argv: list[str] | None = None) -> None:
         )
     out, points = Path(given_out), expand(arguments.grid, base)
     digest = functools.cache(_digest)
-    requests = {p.name: _request(p, arguments.config, digest) for p in points if not p.fault}
+    requests = {p.name: _request(p, arguments.config, digest) for p in points if not p.failure}
     run_folder.check_writable(out)
     if (out / _TABLE).exists() and not any(out.glob(f"*/{_SETTINGS}")) and not arguments.overwrite:
         raise ConfigError(f"{out / _TABLE} is not from a sweep. Choose another --out, or add --overwrite.")
 
     with claimed(out):
         results = {} if arguments.overwrite else _finished(out, requests)
-        left = [point for point in points if not point.fault and point.name not in results]
+        left = [point for point in points if not point.failure and point.name not in results]
         devices = device_environments(arguments.devices) if left else []
         logger.info(f"Jobs: {len(points)} in the grid, {len(results)} finished already.")
         for point in points:
-            if point.fault:
-                logger.warning(f"{point.name} cannot run: {point.fault}")
+            if point.failure:
+                logger.warning(f"{point.name} cannot run: {point.failure}")
 
         def ended(command: Command, status: int) -> None:
             if status:
@@ -151,17 +151,17 @@ def _finished(out: Path, requests: dict[str, dict[str, Any]]) -> dict[str, dict[
     return results
 
 
-def _prepare(point: Point, place: Path, overwrite: bool) -> Command:
-    with claimed(place):  # a job may have outlived its sweep
-        (place / _RESULT).unlink(missing_ok=True)
+def _prepare(point: Point, folder: Path, overwrite: bool) -> Command:
+    with claimed(folder):  # a job may have outlived its sweep
+        (folder / _RESULT).unlink(missing_ok=True)
         if overwrite:  # now, so that a sweep which is stopped and run again resumes none of the old work
-            check_manifest(place)
-            run_folder.discard_unfinished(place)
-            (place / MANIFEST).unlink(missing_ok=True)
-        write_file(place / _SETTINGS, [as_toml(point.settings).encode(errors="backslashreplace")])
-    arguments = [sys.executable, "-m", "jslide.train", f"--config={place / _SETTINGS}", f"--out={place}"]
-    arguments += ["--resume"] * (has_model(place) or bool(run_folder.checkpoint_numbers(place)))
-    return Command(point.name, arguments, place / _OUTPUT, place / _LOG)
+            check_manifest(folder)
+            run_folder.discard_unfinished(folder)
+            (folder / MANIFEST).unlink(missing_ok=True)
+        write_file(folder / _SETTINGS, [as_toml(point.settings).encode(errors="backslashreplace")])
+    arguments = [sys.executable, "-m", "jslide.train", f"--config={folder / _SETTINGS}", f"--out={folder}"]
+    arguments += ["--resume"] * (has_model(folder) or bool(run_folder.checkpoint_numbers(folder)))
+    return Command(point.name, arguments, folder / _OUTPUT, folder / _LOG)
 
 
 def _cause(log: Path, status: int) -> str:

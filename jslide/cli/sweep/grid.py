@@ -22,7 +22,7 @@ _PLAIN_NAME = re.compile(r"[a-z0-9_=,.+-]{1,120}")
 class Point(NamedTuple):
     values: dict[str, Any]  # of the grid's keys
     settings: dict[str, Any]  # all that the job is given
-    fault: str | None  # why these values cannot be combined
+    failure: str | None  # why these values cannot be combined
 
     @property
     def name(self) -> str:
@@ -46,7 +46,7 @@ def show(value: Any) -> str:
 
 
 def expand(axes: Sequence[str], base: Mapping[str, Any]) -> list[Point]:
-    """A bad value is refused. Good ones that cannot be combined give a point with a fault."""
+    """A bad value is refused. Good ones that cannot be combined give a point with an error."""
     grid: dict[str, list[Any]] = {}
     for key, text in map(split_assignment, axes):
         if key in grid:
@@ -61,8 +61,8 @@ def expand(axes: Sequence[str], base: Mapping[str, Any]) -> list[Point]:
     if (count := math.prod(map(len, grid.values()))) > _MOST_JOBS:
         raise ConfigError(f"the grid has {count:,} jobs, and the most is {_MOST_JOBS:,}. Split it.")
     points = [_point(dict(zip(grid, row, strict=True)), base) for row in itertools.product(*grid.values())]
-    if all(point.fault for point in points):
-        raise ConfigError(points[0].fault)
+    if all(point.failure for point in points):
+        raise ConfigError(points[0].failure)
     return list({point.name: point for point in points}.values())
 
 

@@ -31,19 +31,19 @@ class Command(NamedTuple):
 
 
 def device_environments(limit: int | None) -> list[dict[str, str]]:
-    """For each device, what confines a process to it. The default is every card, or one job on a CPU."""
+    """For each device, what confines a process to it. The default is every GPU, or one job on a CPU."""
     platform, count = _probe()
     if platform == "cpu":
         most, noun = max(count, thread_count()), "CPU cores"
-    else:  # only cards can be handed out one by one
+    else:  # only GPUs can be handed out one by one
         most, noun = count if platform == "gpu" else 1, f"{platform.upper()} devices"
     if limit is not None and limit > most:
         raise ConfigError(f"--devices is {limit}, but the number of usable {noun} is {most}. Lower it.")
     if platform != "gpu":
         return [{}] * (limit or 1)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = visible.split(",") if visible else list(map(str, range(count)))
-    return [{"CUDA_VISIBLE_DEVICES": card.strip()} for card in cards[: limit or count]]
+    gpus = visible.split(",") if visible else list(map(str, range(count)))
+    return [{"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus[: limit or count]]
 
 
 def run_all(
@@ -119,6 +119,6 @@ def _probe() -> tuple[str, int]:
     done = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True, text=True)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
-        raise ConfigError(f"JAX does not start ({cause}). Mend its install, or set JAX_PLATFORMS=cpu.")
+        raise ConfigError(f"JAX does not start ({cause}). Fix its install, or set JAX_PLATFORMS=cpu.")
     platform, count = done.stdout.split()[-2:]
     return platform, int(count)

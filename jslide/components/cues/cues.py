@@ -131,7 +131,7 @@ class Cues(Component):
         terms, names = Padded(xp.where(values > 0, ids, -1), values), _KINDS[: 1 if pairs is None else 3]
 
         def signals(labels: Array) -> dict[str, Array]:
-            # A row's terms often repeat one another, so their 8-norm, which is nearly the largest, tells most.
+            # Terms often repeat one another, so their 8-norm, a soft maximum, tells more than their sum.
             strongest, weighted = ops.list_sums(terms, kinds, len(names), self.cues, labels)
             found = {f"strongest_{name}": each for name, each in zip(names, strongest**0.125, strict=True)}
             found |= {f"weighted_{name}": each for name, each in zip(names, xp.sqrt(weighted), strict=True)}

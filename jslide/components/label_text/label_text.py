@@ -1,4 +1,4 @@
-"""For words, and again for subwords: the cosine of a row and a label's text, and the text's share in the row."""
+"""How well a row's words and subwords match each label's text: their cosine, and the text's coverage."""
 
 from __future__ import annotations
 

@@ -22,15 +22,15 @@ def build_cues(index: RowIndex, labels: csr_matrix, longest: int) -> csr_matrix:
 
     Lists past `longest` have none: they cost the most, and the network has rows enough to learn from.
     """
-    lists = make_csr(index.shares, index.places, index.offsets, len(index.order))
+    lists = make_csr(index.shares, index.positions, index.offsets, len(index.order))
     labels, stack = labels[index.order], RowStack()
 
     def count(span: tuple[int, int]) -> csr_matrix:
         part = rows_between(lists, *span)
         sizes = np.diff(part.indptr)
         useful = (sizes > 1) & (sizes <= longest)
-        places = part.indices[np.repeat(useful, sizes)]
-        cues = make_csr(None, places, offsets_of(sizes * useful), part.shape[1]) @ labels
+        positions = part.indices[np.repeat(useful, sizes)]
+        cues = make_csr(None, positions, offsets_of(sizes * useful), part.shape[1]) @ labels
         cues.data = (cues.data - 1) / np.repeat((sizes + 1).astype(np.float32), np.diff(cues.indptr))
         return largest(keep_values(cues, cues.data >= _LEAST_CUE, cues.shape[1]), _MOST_LABELS)
 

@@ -81,7 +81,7 @@ class Rule(Stored):
 
 @dataclass(frozen=True, eq=False)
 class Neighbours(HostComponent):
-    """They are found by their features. For a reranker they vote by that cosine, and again by the network's."""
+    """Found by their features' cosine. For a reranker they vote by that, and again by the network's."""
 
     kind: ClassVar[str] = "neighbours"
     holds_rows: ClassVar[bool] = True

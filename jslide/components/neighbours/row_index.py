@@ -28,17 +28,17 @@ _ROUNDS = 4  # in which what short lists leave of the budget is handed to the ot
 
 @dataclass(frozen=True, eq=False)
 class RowIndex(Stored):
-    """Postings name a row by its place in a fixed shuffle, so that ties do not favour one end of a file."""
+    """Postings name a row by its position in a fixed shuffle, so ties favour neither end of a file."""
 
     weights: np.ndarray  # [features] float32, at most 1
-    order: np.ndarray  # [places] int32: the row at each place
+    order: np.ndarray  # [positions] int32: the row at each position
     lengths: np.ndarray  # [rows] float64: each weighted row's Euclidean length
     offsets: np.ndarray  # [2 * features + 1] int32: where each list starts
-    places: np.ndarray  # [postings] int32
+    positions: np.ndarray  # [postings] int32
     shares: np.ndarray  # [postings] float32: the weighted value's size over its row's length
 
     def check(self) -> None:
-        (postings := Lists(self.offsets, self.places, self.shares, 0)).check()
+        (postings := Lists(self.offsets, self.positions, self.shares, 0)).check()
         postings.matrix(len(self.order))
         if len(postings) != 2 * len(self.weights) or self.order.max(initial=-1) >= len(self.lengths):
             raise ValueError("the kept rows and their index do not fit each other")
@@ -79,17 +79,17 @@ def build_index(rows: csr_matrix, weights: np.ndarray, budget: int) -> RowIndex:
     keys.sort()
     starts = np.searchsorted(keys, np.arange(lists + 1, dtype=np.uint64) << (share_bits + place_bits))
     offsets = offsets_of(np.minimum(np.diff(starts), budget))
-    places, shares = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32)
+    positions, shares = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32)
 
     def write_postings(span: tuple[int, int]) -> None:
         own, bounds = slice(*span), offsets[span[0] : span[1] + 1]
         kept = keys[np.arange(bounds[0], bounds[-1]) + np.repeat(starts[own] - offsets[own], np.diff(bounds))]
-        places[bounds[0] : bounds[-1]] = kept & ((1 << place_bits) - 1)
+        positions[bounds[0] : bounds[-1]] = kept & ((1 << place_bits) - 1)
         shares[bounds[0] : bounds[-1]] = (top + 1 - (kept >> place_bits & top)) / (top + 1)
 
     cuts = np.searchsorted(offsets, np.arange(_BLOCK_VALUES, offsets[-1], _BLOCK_VALUES)).tolist()
     list(ordered_map(write_postings, itertools.pairwise([0, *cuts, lists])))
-    return RowIndex(weights, order, lengths, offsets.astype(np.int32), places, shares)
+    return RowIndex(weights, order, lengths, offsets.astype(np.int32), positions, shares)
 
 
 def nearest_rows(
@@ -117,17 +117,17 @@ def _plan_reads(
 def _partial_cosines(
     index: RowIndex, queries: csr_matrix, starts: np.ndarray, reads: np.ndarray
 ) -> csr_matrix:
-    """[queries, places]: what the postings that each query reads add up to."""
+    """[queries, positions]: what the postings that each query reads add up to."""
     at, ends = spans(starts, reads)
-    shares, places = index.shares.take(at), index.places.take(at)
+    shares, positions = index.shares.take(at), index.positions.take(at)
     count, width = queries.shape[0], len(index.order)
     if count * width > _BLOCK_VALUES // 8:
-        heads = make_csr(shares, places, ends, width)
+        heads = make_csr(shares, positions, ends, width)
         return make_csr(np.abs(queries.data), np.arange(queries.nnz), queries.indptr, queries.nnz) @ heads
     # The same product, where setting up SciPy's would take longer than adding into a dense array.
     sums, firsts = np.zeros(count * width, np.float32), np.arange(count + 1) * width
     own = firsts[row_numbers(queries)].repeat(reads)
-    np.add.at(sums, own + places, np.abs(queries.data).repeat(reads) * shares)
+    np.add.at(sums, own + positions, np.abs(queries.data).repeat(reads) * shares)
     (cells,) = (sums > 0).nonzero()
     return make_csr(sums[cells], cells.astype(np.int32) % width, cells.searchsorted(firsts), width)
 

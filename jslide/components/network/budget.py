@@ -93,7 +93,7 @@ def needed_bytes(architecture: Architecture, data: Dataset, config: Resolved) ->
         architecture.head["sampler"].for_shard(shards.count),
         shards.block(data.features.shape[1]),
     )
-    if isinstance(network.encoder, DualEncoder):  # their gradient has at most a place for each feature
+    if isinstance(network.encoder, DualEncoder):  # their gradient has at most a position for each feature
         entries += min(network.encoder.capacity(config.active_labels), features)
     copies = 2 if current_backend() == "pallas" else 6  # XLA gathers and rewrites each moment's rows
     words = (2 if jax.default_backend() == "cpu" else copies) * entries * hidden[0]  # a CPU, a few at a time

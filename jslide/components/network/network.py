@@ -89,6 +89,8 @@ class SparseNetwork(Encoder):
     def explain(self, rows: Rows, labels: Array, schema: Schema) -> dict[str, list[Any]]:
         """For one row's active units the network is linear, so each feature has its own part of a logit."""
         features: csr_matrix = rows.given.features
+        if not features.nnz:
+            return {}
         row = self._scaled(NumpyOps(), Padded(features.indices[None], features.data[None]))
         layers, directions = self._layers(NumpyOps(), row), self.labels.scaled(labels)
         directions /= 1 if self.labels.scale is None else np.linalg.norm(layers[-1]) + 1e-12

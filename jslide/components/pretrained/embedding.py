@@ -24,9 +24,9 @@ from jslide.scoring.batching import as_sparse_rows, rounded
 from jslide.scoring.jax_ops import JaxOps
 from jslide.scoring.ops import Ops
 
-# The shortest padded row, the step to the next, a batch's padded tokens, and its real ones. A card is slow to
+# The shortest padded row, the step to the next, a batch's padded tokens, and its real ones. A GPU is slow to
 # compile, and its attention skips padding.
-_CPU_SHAPES, _CARD_SHAPES = (16, 2, 1 << 11, 1 << 11), (32, 4, 1 << 17, 1 << 16)
+_CPU_SHAPES, _GPU_SHAPES = (16, 2, 1 << 11, 1 << 11), (32, 4, 1 << 17, 1 << 16)
 
 
 def embed_with(
@@ -42,7 +42,7 @@ def embed_with(
 
 def embed(transformer: Transformer, tokens: csr_matrix) -> np.ndarray:
     """[rows, width] float32 of length 1, or zeros for a row with no token."""
-    length, factor, slots, budget = _CPU_SHAPES if jax.default_backend() == "cpu" else _CARD_SHAPES
+    length, factor, slots, budget = _CPU_SHAPES if jax.default_backend() == "cpu" else _GPU_SHAPES
     lengths, (graph, state) = np.diff(tokens.indptr), nnx.split(transformer)
     result, left = np.zeros((len(lengths), transformer.table.weights.shape[1]), np.float32), lengths > 0
     pending: list[tuple[np.ndarray, jax.Array]] = []

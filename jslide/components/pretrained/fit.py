@@ -43,7 +43,9 @@ logger = logging.getLogger("jslide")
 _DROPOUT = 0.1
 _WARM_UP = 1 / 15  # of the steps
 _FREE_ADAM = RowAdam(4e-3, b1=0.8, b2=0.99, eps=5e-5)
-_FREE_LENGTH = 0.2  # at first, of the free row of a label with no text: short, so that it can turn quickly
+_FREE_LENGTH = (
+    0.2  # at first, of the per-label embedding of a label with no text: short, so that it can turn quickly
+)
 _MINED, _LEFT_OUT = 32, 16  # labels a row: near ones, of which its group may hold many, and true ones
 _TIMED_ROWS = 32
 
@@ -164,7 +166,7 @@ class Finetuning:
         groups = similar_groups(vectors, rng) if self.plan.groups_rows else np.arange(len(true))[:, None]
         drawn = draw_negatives(np.asarray(nearest), true, groups, self.plan.mined_a_row, rng)
         mined = Mined(drawn, groups if self.plan.groups_rows else None)
-        if jax.process_count() > 1:  # a card fills a full bucket in no fixed order
+        if jax.process_count() > 1:  # a GPU fills a full bucket in no fixed order
             mined = multihost_utils.broadcast_one_to_all(mined)
         towers.mined.set_value(jax.tree.map(self.plan.shards.put, mined))
 
@@ -179,7 +181,7 @@ class Finetuning:
             each_epoch = plan.label_tokens.nnz + plan.tokens.nnz * plan.mines
             tokens += 3 * plan.steps * plan.step_tokens + (self.config.encoder_epochs or 0) * each_epoch
         minutes = math.ceil(tokens * (time.perf_counter() - began) / max(sample.nnz, 1) / 60)
-        advice = " A card is far faster, and so is finetune=false." * (self.config.finetune and minutes > 5)
+        advice = " A GPU is far faster, and so is finetune=false." * (self.config.finetune and minutes > 5)
         logger.info(f"On this CPU, the encoder will take about {counted(minutes, 'minute')}.{advice}")
 
 

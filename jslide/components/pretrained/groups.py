@@ -35,8 +35,8 @@ def draw_negatives(
 ) -> np.ndarray:
     """[rows, count]: for each row in turn, some of the first of its `nearest` labels that its group lacks.
 
-    Similar rows are near the same labels, and one that their batch holds anyway would waste a place.
-    Each array has -1 in its empty places.
+    Similar rows are near the same labels, and one that their batch holds anyway would waste a position.
+    Each array has -1 in its empty slots.
     """
     nearest, true = (np.pad(ids, ((0, 1), (0, 0)), constant_values=-1) for ids in (nearest, true))  # row -1
     held, drawn = true[groups].reshape(len(groups), -1), np.empty((len(nearest), count), np.int32)
@@ -44,7 +44,7 @@ def draw_negatives(
         near = nearest[rows]
         is_new = (near[:, :, None] != held[:, None]).all(axis=2)
         choices = np.where(is_new & (is_new.cumsum(axis=1) <= _CHOICES), near, -1)
-        shuffled = (rng.random(near.shape) + (choices < 0)).argsort(axis=1)  # with empty places last
+        shuffled = (rng.random(near.shape) + (choices < 0)).argsort(axis=1)  # with empty slots last
         drawn[rows] = np.take_along_axis(choices, shuffled[:, :count], axis=1)
         held = np.hstack([held, drawn[rows]])
     return drawn[:-1]

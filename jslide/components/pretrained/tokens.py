@@ -72,11 +72,11 @@ class Tokenizer:
     def _leading_ids(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, or of enough of its start."""
         rows: list[list[int]] = [[] for _ in texts]
-        pending = [place for place, text in enumerate(texts) if text]
+        pending = [position for position, text in enumerate(texts) if text]
         for size in (_USUAL_CHARACTERS * self.max_tokens, _MOST_CHARACTERS * self.max_tokens):
-            found = self._ids([self.prefix + texts[place][:size] for place in pending])
-            for place, ids in zip(pending, found, strict=True):
-                rows[place] = ids
+            found = self._ids([self.prefix + texts[position][:size] for position in pending])
+            for position, ids in zip(pending, found, strict=True):
+                rows[position] = ids
             # With tokens to spare, a word that was cut in two is not among those that are kept.
             pending = [p for p in pending if len(texts[p]) > size and len(rows[p]) < 2 * self.max_tokens]
         return rows
@@ -85,7 +85,7 @@ class Tokenizer:
         """The special tokens that follow a text."""
         special, around_text = self._ids(["", "a"])
         opening = next(
-            (place for place, id_ in enumerate(special) if id_ != around_text[place]), len(special)
+            (position for position, id_ in enumerate(special) if id_ != around_text[position]), len(special)
         )
         return special[opening:]
 

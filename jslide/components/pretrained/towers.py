@@ -35,7 +35,7 @@ class Mined(NamedTuple):
 
 
 class TextTowers(nnx.Module):
-    """A label's vector is the direction of its text's, plus a free row if it has training rows.
+    """A label's vector is the direction of its text's, plus a per-label embedding if it has training rows.
 
     A batch of inputs is the rows' tokens and their numbers, by which their mined negatives are found.
     """

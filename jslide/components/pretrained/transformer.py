@@ -29,7 +29,7 @@ _KEPT_FOR_GRADIENTS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.save_only_these_names(KEPT),
 )
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),  # JAX's uses erfc, which a card fuses worse
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),  # JAX's uses erfc, which a GPU fuses worse
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
 }
@@ -101,7 +101,7 @@ class Transformer(nnx.Module):
             return self._layer(x, packing, weights), None
 
         layer = jax.checkpoint(layer, policy=_KEPT_FOR_GRADIENTS, prevent_cse=False)
-        # A loop copies what each layer keeps for the gradients, which is a quarter of a card's step.
+        # A loop copies what each layer keeps for the gradients, which is a quarter of a GPU's step.
         unroll = self.table.optimizer is not None and jax.default_backend() != "cpu"
         x, _ = jax.lax.scan(layer, self._embed(packing), _values(self.layers), unroll=unroll)
         return self._pool(x, packing)[: tokens.row_count]
@@ -130,7 +130,7 @@ class Transformer(nnx.Module):
         return {"words": self.table.weights.get_value()} | _values(self.embeddings) | _values(self.layers)
 
     def _embed(self, packing: Packing) -> jax.Array:
-        weights, (rows, length) = _values(self.embeddings), packing.places.shape
+        weights, (rows, length) = _values(self.embeddings), packing.indices.shape
         added = weights["positions"][self.position_offset :][:length]
         # By way of the rows, the positions' gradient is a plain sum, not a scatter-add into a few hot rows.
         added = jnp.broadcast_to(added, (rows, *added.shape))
@@ -159,7 +159,7 @@ class Transformer(nnx.Module):
         if self.pooling == "cls":
             return rows[:, 0]
         if self.pooling == "max":
-            largest = jnp.where(packing.places[..., None] == PAD, -jnp.inf, rows).max(axis=1)
+            largest = jnp.where(packing.indices[..., None] == PAD, -jnp.inf, rows).max(axis=1)
             return jnp.where(lengths > 0, largest, 0)
         return rows.sum(axis=1) / jnp.maximum(lengths, 1).astype(jnp.float32)
 
@@ -183,7 +183,7 @@ def _dense(x: jax.Array, weights: Weights, name: str) -> jax.Array:
 
 
 def activation_bytes(config: Mapping[str, Any], longest: int, padding: float) -> int:
-    """About what a training step needs for each place in its stream, besides weights and their gradients.
+    """About what a training step needs for each position in its stream, besides weights and their gradients.
 
     Args:
         config: That of a `Pretrained`.

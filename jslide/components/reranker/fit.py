@@ -23,7 +23,10 @@ from jslide.scoring.arrays import Array
 # Each member leaves out its share of the rows, on which the calibration is then measured.
 _MEMBERS, _WIDTHS = 4, (24, 12)
 _BATCH, _EPOCHS, _LEAST_STEPS = 2048, 16, 300
-_RATE, _DECAY = 0.02, 0.05
+_RATE = 0.02
+# An L2 penalty against the summed loss. Without it, signals that always agreed get large weights that cancel,
+# until a text with a typo sets them apart.
+_PENALTY = 10.0
 _LAUNCH_STEPS = 100  # a loop of a fixed length never waits for the host
 
 
@@ -61,11 +64,11 @@ def fit_reranker(parts: Sequence[HeldOut], seed: int) -> Fitted:
 
     listed, hits = joined("listed"), joined("hits")
     marks = np.repeat([p.is_validation for p in parts], sizes)
-    groups = np.unique(np.concatenate([2 * p.groups + p.is_validation for p in parts]), return_inverse=True)[
-        1
-    ]
+    groups = np.concatenate([2 * p.groups + p.is_validation for p in parts])
+    groups = np.unique(groups, return_inverse=True)[1]
     weights = np.concatenate([p.data.row_weights() for p in parts])
-    by_row = np.stack([marks, groups % _MEMBERS, weights]).astype(np.float32)
+    left_out_by = np.random.default_rng(seed).permutation(len(groups))[groups] % _MEMBERS
+    by_row = np.stack([marks, left_out_by, weights / weights.mean()]).astype(np.float32)
     (pairs,), rows = listed.ravel().nonzero(), listed.nonzero()[0]
 
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
@@ -133,15 +136,16 @@ def _train(state: Any, table: jax.Array, pairs: jax.Array, numbers: jax.Array) -
     def loss(weights: Any, batch: Any) -> jax.Array:
         left_out_by, row_weights, hits = batch[:, -3:].T
         losses = optax.sigmoid_binary_cross_entropy(member_log_odds(jnp, weights, batch[:, :-3].T), hits)
-        return (losses * row_weights * (left_out_by != jnp.arange(_MEMBERS)[:, None])).mean()
+        losses *= row_weights * (left_out_by != jnp.arange(_MEMBERS)[:, None])
+        squares = sum(jnp.square(kernel).sum() for kernel in (*weights[0], weights[2]))
+        return losses.mean() + _PENALTY * squares / _MEMBERS / count
 
     def step(state: Any, number: jax.Array) -> tuple[Any, None]:
         weights, *moments = state
         batch = table[pairs[noise.below(noise.fold_in(jax.random.key(seed), number), (_BATCH,), count)]]
         changes, new = adam.update(jax.grad(loss)(weights, batch), optax.ScaleByAdamState(number, *moments))
         rate = _RATE * (1 - number / steps)
-        decayed = [kernel * (1 - rate * _DECAY) for kernel in weights[0]], *weights[1:]
-        return (jax.tree.map(lambda old, change: old - rate * change, decayed, changes), new.mu, new.nu), None
+        return (jax.tree.map(lambda old, change: old - rate * change, weights, changes), new.mu, new.nu), None
 
     return jax.lax.scan(step, state, start + jnp.arange(_LAUNCH_STEPS, dtype=jnp.int32))[0]
 

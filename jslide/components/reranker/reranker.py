@@ -56,7 +56,7 @@ class Reranker(Stored):
     def calibrated(self, odds: Array, log_softmax: Array, outcomes: Outcomes) -> tuple[Reranker, Array]:
         """With the curve of its `odds` for rows that it did not learn from; and their probabilities.
 
-        They are first blended with the encoder's own log-softmax. So where it learnt noise, it ranks as that does.
+        The odds are blended with the encoder's log-softmax, so a reranker that learnt noise does no harm.
         """
         x, none = np.stack([odds, log_softmax, np.ones_like(odds)]).astype(np.float64), np.array([1.0, 0, 0])
         line, weights = none, outcomes.weights / outcomes.weights.mean()

@@ -25,18 +25,18 @@ def assemble(queue: Any, window: jax.Array, rows: int, capacity: int) -> SparseR
         pair = span(0, 2)
         store(offsets, row + pair, value=jnp.where(pair == 0, start, end))
 
-        def write(places: jax.Array, sources: jax.Array, owner: jax.Array, where: jax.Array) -> None:
-            store(ids, places, value=load(queue.ids, sources, other=PAD, where=where), where=where)
-            store(values, places, value=load(queue.values, sources, where=where), where=where)
-            store(owners, places, value=owner, where=where)
+        def write(positions: jax.Array, sources: jax.Array, owner: jax.Array, where: jax.Array) -> None:
+            store(ids, positions, value=load(queue.ids, sources, other=PAD, where=where), where=where)
+            store(values, positions, value=load(queue.values, sources, where=where), where=where)
+            store(owners, positions, value=owner, where=where)
 
         def copy(step: jax.Array, _: None) -> None:
             along = span(step * _TILE, _TILE)
             write(start + along, source + along, row, along < end - start)
 
         def clear(step: jax.Array, _: None) -> None:
-            places = span(total + (step * rows + row) * _TILE, _TILE)
-            write(places, jnp.full(_TILE, PAD, jnp.int32), jnp.int32(0), places < capacity)
+            positions = span(total + (step * rows + row) * _TILE, _TILE)
+            write(positions, jnp.full(_TILE, PAD, jnp.int32), jnp.int32(0), positions < capacity)
 
         jax.lax.fori_loop(0, pl.cdiv(end - start, _TILE), copy, None)
         jax.lax.fori_loop(0, pl.cdiv(capacity - total, rows * _TILE), clear, None)

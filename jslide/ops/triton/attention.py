@@ -22,11 +22,11 @@ _MOST_TOKENS, _WARP_TOKENS = 64, 16  # of a tile
 
 
 def attend(qkv: jax.Array, packing: Packing, heads: int) -> jax.Array:
-    return _attend(packing.shards, heads, qkv, packing.places, packing.lengths)
+    return _attend(packing.shards, heads, qkv, packing.indices, packing.lengths)
 
 
 class _Head(NamedTuple):
-    """A program's view of the stream. `tokens` are places in it, with `PAD` past the row's end."""
+    """A program's view of the stream. `tokens` are positions in it, with `PAD` past the row's end."""
 
     number: jax.Array
     heads: int
@@ -59,14 +59,14 @@ def _over_tiles(
     size = power_of_two(length, _WARP_TOKENS, _MOST_TOKENS)
     tiles = pl.cdiv(length, size)
 
-    def program(_zeros: Any, places: Any, lengths: Any, inputs: Any, *outputs: Any) -> None:
+    def program(_zeros: Any, positions: Any, lengths: Any, inputs: Any, *outputs: Any) -> None:
         # Neighbouring programs read the same tokens.
         head, rest = jax.lax.rem(pl.program_id(0), heads), jax.lax.div(pl.program_id(0), heads)
         own, row = jax.lax.rem(rest, tiles), jax.lax.div(rest, tiles)
         used = pl.cdiv(lengths[row], size)
 
         def tokens(tile: jax.Array) -> jax.Array:
-            return load(places, row, span(tile * size, size), other=PAD)
+            return load(positions, row, span(tile * size, size), other=PAD)
 
         def fold(function: Callable[[Any, jax.Array], Any], state: Any) -> Any:
             return jax.lax.fori_loop(0, used, lambda tile, state: function(state, tokens(tile)), state)
@@ -128,8 +128,10 @@ def attention_grads(head: _Head, own: jax.Array, fold: Any, inputs: Any, outputs
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(shards: Shards, heads: int, qkv: jax.Array, places: jax.Array, lengths: jax.Array) -> jax.Array:
-    return _forward(shards, heads, qkv, places, lengths)[0]
+def _attend(
+    shards: Shards, heads: int, qkv: jax.Array, positions: jax.Array, lengths: jax.Array
+) -> jax.Array:
+    return _forward(shards, heads, qkv, positions, lengths)[0]
 
 
 def _forward(shards: Shards, heads: int, qkv: jax.Array, *rows: jax.Array) -> tuple[jax.Array, Any]:

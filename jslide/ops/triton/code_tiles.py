@@ -30,7 +30,7 @@ class CodeTiles(NamedTuple):
     def grid(self) -> tuple[int, int]:
         return pl.cdiv(self.rows, self.shape[0]), pl.cdiv(self.tables, self.shape[1])
 
-    def places(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def positions(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """This program's rows, tables, and which are real. The others are clamped, so safe to read."""
         height, width = self.shape
         lanes = span(0, self.size)

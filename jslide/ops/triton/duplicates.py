@@ -20,5 +20,5 @@ def first_places(ids: jax.Array, size: int) -> jax.Array:
     grid, out = (-(-ids.shape[0] // _TILE),), jax.ShapeDtypeStruct((size,), jnp.int32)
     scratch = launch(clear, "clear_words", grid, out)(ids)
     # Pallas does not lower an atomic minimum of integers.
-    places = jnp.arange(ids.shape[0], dtype=jnp.int32)
-    return take(scratch.at[ids].min(places, mode="drop", wrap_negative_indices=False), ids, PAD)
+    positions = jnp.arange(ids.shape[0], dtype=jnp.int32)
+    return take(scratch.at[ids].min(positions, mode="drop", wrap_negative_indices=False), ids, PAD)

@@ -24,9 +24,9 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
         start, stop = offsets[row], offsets[row + 1]
 
         def add(step: jax.Array, total: jax.Array) -> jax.Array:
-            places = span(start + step * entries, entries)
-            chosen = load(ids, places, other=PAD, where=places < stop)
-            weights = jnp.where(chosen == PAD, 0, load(values, places))
+            positions = span(start + step * entries, entries)
+            chosen = load(ids, positions, other=PAD, where=positions < stop)
+            weights = jnp.where(chosen == PAD, 0, load(values, positions))
             return total + load(table, chosen[:, None], units[None, :]).astype(jnp.float32) * weights[:, None]
 
         steps = pl.cdiv(stop - start, entries)
@@ -52,10 +52,10 @@ def _first_terms(rows: SparseRows, is_first: jax.Array, gradient: jax.Array) -> 
     entries = 1024 // columns
 
     def kernel(is_first: Any, owners: Any, values: Any, gradient: Any, out: Any) -> None:
-        places, units = tile_span(0, entries)[:, None], tile_span(1, columns)[None, :]
-        wanted = load(is_first, places) != 0
-        term = load(gradient, load(owners, places), units, where=wanted) * load(values, places)
-        store(out, places, units, value=term, where=wanted)
+        positions, units = tile_span(0, entries)[:, None], tile_span(1, columns)[None, :]
+        wanted = load(is_first, positions) != 0
+        term = load(gradient, load(owners, positions), units, where=wanted) * load(values, positions)
+        store(out, positions, units, value=term, where=wanted)
 
     grid = (pl.cdiv(capacity, entries), pl.cdiv(width, columns))
     out = jax.ShapeDtypeStruct((capacity, width), jnp.float32)

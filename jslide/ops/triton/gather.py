@@ -30,9 +30,9 @@ def gather_rows(table: jax.Array, ids: jax.Array, dtype: jnp.dtype, unit: bool) 
     tile, warps = row_tile(width)
 
     def kernel(table: Any, ids: Any, out: Any) -> None:
-        places = tile_span(0, tile)[:, None]
-        rows = load(table, load(ids, places, other=PAD), whole_width(table)).astype(jnp.float32)
-        store(out, places, whole_width(out), value=rows * inverse_lengths(rows) if unit else rows)
+        positions = tile_span(0, tile)[:, None]
+        rows = load(table, load(ids, positions, other=PAD), whole_width(table)).astype(jnp.float32)
+        store(out, positions, whole_width(out), value=rows * inverse_lengths(rows) if unit else rows)
 
     out = jax.ShapeDtypeStruct((count, width), dtype)
     return launch(kernel, "gather_rows", (pl.cdiv(count, tile),), out, warps=warps)(table, ids)

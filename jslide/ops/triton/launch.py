@@ -86,15 +86,15 @@ def atomic_add(ref: Any, *indices: jax.Array, value: jax.Array, where: jax.Array
     if not interpreted():
         return pt.atomic_add(ref, indices, value, mask=mask)
 
-    # The interpreter's own atomics keep just one of a tile's updates to the same place.
+    # The interpreter's own atomics keep just one of a tile's updates to the same position.
     def apply(
         array: jax.Array, update: tuple[tuple[jax.Array, ...], jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
         place = array.at[update[0]]
         return place.add(update[1], mode="drop"), place.get(mode="clip")
 
-    places = tuple(jnp.broadcast_to(i, mask.shape).ravel() for i in _out_of_reach(ref, indices, mask))
-    ref[...], before = jax.lax.scan(apply, ref[...], (places, value.ravel()))
+    positions = tuple(jnp.broadcast_to(i, mask.shape).ravel() for i in _out_of_reach(ref, indices, mask))
+    ref[...], before = jax.lax.scan(apply, ref[...], (positions, value.ravel()))
     return before.reshape(mask.shape)
 
 
@@ -119,5 +119,5 @@ def _inside(ref: Any, indices: tuple[jax.Array, ...], where: jax.Array | None) -
 
 
 def _out_of_reach(ref: Any, indices: tuple[jax.Array, ...], mask: jax.Array) -> tuple[jax.Array, ...]:
-    """The interpreter writes masked places back as they were, which can undo a real write to the same one."""
+    """The interpreter writes masked elements back unchanged, which can undo a real write to one of them."""
     return (jnp.where(mask, indices[0], ref.shape[0]), *indices[1:])

@@ -33,9 +33,9 @@ def _codes(vectors: jax.Array, seeds: jax.Array, top: int, base: int) -> jax.Arr
         seeds_ref: Any,  # [digits * tables]
         codes_ref: Any,  # [n, tables]
     ) -> None:
-        rows, columns, real = tiles.places()
+        rows, columns, real = tiles.positions()
         zeros = jnp.zeros(tiles.size, jnp.int32)
-        units = [units_ref[rows, zeros + place].astype(jnp.uint32) for place in range(top)]
+        units = [units_ref[rows, zeros + position].astype(jnp.uint32) for position in range(top)]
 
         def add_digit(digit: jax.Array, code: jax.Array) -> jax.Array:
             seed = seeds_ref[digit * tables + columns]
@@ -65,9 +65,9 @@ def _top_units(vectors: jax.Array, top: int) -> jax.Array:
         # -inf is kept for padding and for the units already taken.
         values = jnp.where(columns < width, jnp.where(values > lowest, values, lowest), -jnp.inf)
 
-        def take_largest(place: jax.Array, values: jax.Array) -> jax.Array:
+        def take_largest(position: jax.Array, values: jax.Array) -> jax.Array:
             unit = jnp.where(values == values.max(axis=1)[:, None], columns, tile_width).min(axis=1)
-            store(units_ref, rows, jnp.zeros(height, jnp.int32) + place, value=unit)
+            store(units_ref, rows, jnp.zeros(height, jnp.int32) + position, value=unit)
             return jnp.where(columns == unit[:, None], -jnp.inf, values)
 
         jax.lax.fori_loop(0, top, take_largest, values)

@@ -10,9 +10,9 @@ from jax.experimental import pallas as pl
 
 from jslide.ops.triton.launch import dot, launch, load, power_of_two, span, store
 
-# Three stages of two 128 x 64 bfloat16 tiles take 96 KB of shared memory, which every supported card has.
+# Three stages of two 128 x 64 bfloat16 tiles take 96 KB of shared memory, which every supported GPU has.
 TILE, DEPTH, STAGES, WARPS = 128, 64, 3, 8
-_PROGRAMS = 256  # about two for each multiprocessor of a large card
+_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 _LEAST_STEPS = 8  # of a program, to repay writing its tile
 
 

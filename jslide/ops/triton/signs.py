@@ -11,9 +11,9 @@ from jax.experimental import pallas as pl
 from jslide.ops.triton.launch import dot, launch, load, power_of_two, span, store, tile_span
 
 _ROWS = 64  # the least that Hopper's tensor cores take at full speed
-_FEW = 4096  # vectors, below which thinner and deeper tiles keep more of the card busy
+_FEW = 4096  # vectors, below which thinner and deeper tiles keep more of the GPU busy
 _TABLES = 16  # the narrowest product
-_PLANE_CELLS = 8192  # of a tile, so that three stages fit the shared memory of every supported card
+_PLANE_CELLS = 8192  # of a tile, so that three stages fit the shared memory of every supported GPU
 
 
 def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.Array | None) -> jax.Array:

@@ -57,11 +57,11 @@ def positive_logits(
     (count,), (tile, warps) = positives.ids.shape, row_tile(hidden.shape[1])
 
     def kernel(hidden: Any, labels: Any, offsets: Any, ids: Any, rows: Any, out: Any) -> None:
-        places, units = tile_span(0, tile), whole_width(hidden)
-        chosen = load(ids, places, other=PAD)
-        vectors = load(hidden, load(rows, places)[:, None], units).astype(jnp.float32)
+        positions, units = tile_span(0, tile), whole_width(hidden)
+        chosen = load(ids, positions, other=PAD)
+        vectors = load(hidden, load(rows, positions)[:, None], units).astype(jnp.float32)
         products = jnp.sum(load(labels, chosen[:, None], units).astype(jnp.float32) * vectors, axis=1)
-        store(out, places, value=products + load(offsets, chosen))
+        store(out, positions, value=products + load(offsets, chosen))
 
     out = jax.ShapeDtypeStruct((count,), jnp.float32)
     return launch(kernel, "positive_logits", (pl.cdiv(count, tile),), out, warps=warps)(
@@ -82,8 +82,8 @@ def sum_negatives(
         start, stop = bounds[row], bounds[row + 1]
 
         def take_out(step: jax.Array, _: None) -> None:
-            places = span(start + step * _POSITIVES, _POSITIVES)
-            slots = load(ids, places, other=PAD, where=places < stop)
+            positions = span(start + step * _POSITIVES, _POSITIVES)
+            slots = load(ids, positions, other=PAD, where=positions < stop)
             store(powers, row, slots, value=jnp.float32(0))
             barrier()
             tiles, is_real = jax.lax.div(slots, tile), slots != PAD

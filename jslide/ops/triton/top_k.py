@@ -24,7 +24,7 @@ _MOST_SELECTED = 128  # past this, a sort beats repeated argmax
 
 
 class Tiles(NamedTuple):
-    """A program takes `group` tiles of `labels` labels. A group is the labels at one place in those tiles.
+    """A program takes `group` tiles of `labels` labels. A group is the labels at one position in those tiles.
 
     So its maximum is an elementwise one, with no traffic between threads.
     """
@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
 
 
 def choose_tiles(rows: int, table: jax.Array, k: int) -> Tiles:
-    """Each choice keeps shared memory within 96 KB, which every supported card has."""
+    """Each choice keeps shared memory within 96 KB, which every supported GPU has."""
     count, width = table.shape
     # Balances reading count / group maxima against scoring k * group labels again.
     group = power_of_two(math.isqrt(count // (256 * (k + _SPARE_GROUPS))), 8, 256)

@@ -25,9 +25,9 @@ def update_rows(
     tile, warps = row_tile(width)
 
     def kernel(_arrays: Any, ids_ref: Any, gradient: Any, scalars: Any, *outs: Any) -> None:
-        places = tile_span(0, tile)[:, None]
-        ids = load(ids_ref, places, other=PAD)
-        values = load(gradient, places, whole_width(gradient), where=ids != PAD)
+        positions = tile_span(0, tile)[:, None]
+        ids = load(ids_ref, positions, other=PAD)
+        values = load(gradient, positions, whole_width(gradient), where=ids != PAD)
         old = [load(out, ids, whole_width(out)) for out in outs]
         new = rule(ids, values.astype(jnp.float32), old, [scalar[0] for scalar in scalars])
         for out, rows in zip(outs, new, strict=True):

@@ -16,7 +16,7 @@ _TILE = 256  # few rows a program, so that those of all resident programs fit in
 _WARPS = 4
 _UNROLLED = 16  # bins up to this size issue all their loads at once
 
-_Search = tuple[jax.Array, jax.Array, jax.Array]  # largest value, its place, largest magnitude
+_Search = tuple[jax.Array, jax.Array, jax.Array]  # largest value, its position, largest magnitude
 
 
 def codes(
@@ -46,23 +46,23 @@ def _codes(
         donors_ref: Any,  # [tries * bins], or None
         codes_ref: Any,  # [n, tables]
     ) -> None:
-        rows, columns, real = tiles.places()
+        rows, columns, real = tiles.positions()
         zeros = jnp.zeros(tiles.size, jnp.int32)
 
         def winner(bins: jax.Array) -> jax.Array:
             """-1 for an empty bin, if there are donors."""
 
-            def compare(place: jax.Array | int, search: _Search) -> _Search:
+            def compare(position: jax.Array | int, search: _Search) -> _Search:
                 best, best_place, magnitude = search
-                value = vectors_ref[rows, units_ref[place * units.shape[1] + bins]].astype(jnp.float32)
+                value = vectors_ref[rows, units_ref[position * units.shape[1] + bins]].astype(jnp.float32)
                 wins = value > best
                 magnitude = jnp.where(jnp.abs(value) > magnitude, jnp.abs(value), magnitude)
-                return jnp.where(wins, value, best), jnp.where(wins, zeros + place, best_place), magnitude
+                return jnp.where(wins, value, best), jnp.where(wins, zeros + position, best_place), magnitude
 
             search = jnp.full(tiles.size, -jnp.inf, jnp.float32), zeros, jnp.zeros(tiles.size, jnp.float32)
             if bin_size <= _UNROLLED:
-                for place in range(bin_size):
-                    search = compare(place, search)
+                for position in range(bin_size):
+                    search = compare(position, search)
             else:
                 search = jax.lax.fori_loop(0, bin_size, compare, search)
             return search[1] if donors is None else jnp.where(search[2] > 0, search[1], zeros - 1)

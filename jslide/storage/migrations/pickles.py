@@ -37,7 +37,7 @@ class _Saved:
 
 class _Model:
     def __new__(cls, *arguments: Any) -> Any:
-        """Release 0.1 passed all of a model. Release 0.2 passed nothing, and then set a `_Saved` as its state."""
+        """Release 0.1 passed all of a model. Release 0.2 passed nothing, and set a `_Saved` as state."""
         model = object.__new__(pkgutil.resolve_name("jslide:Model"))
         if arguments:
             architecture, weights, schema, counts, training_rows, settings, *extras = arguments

@@ -49,11 +49,11 @@ def test_jobs_run_side_by_side_one_a_device_and_a_failure_stops_no_other(tmp_pat
     ("visible", "limit", "cards"),
     [(None, None, "012"), (None, 2, "01"), ("5, 3,7", None, "537"), ("5,3,7", 1, "5")],
 )
-def test_each_job_sees_one_of_the_cards_that_the_user_allows(visible, limit, cards, monkeypatch):
+def test_each_job_sees_one_of_the_gpus_that_the_user_allows(visible, limit, gpus, monkeypatch):
     monkeypatch.setattr(processes, "_probe", lambda: ("gpu", 3))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert device_environments(limit) == [{"CUDA_VISIBLE_DEVICES": card} for card in cards]
+    assert device_environments(limit) == [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus]
     with pytest.raises(ConfigError, match=r"is 4, but .* is 3"):
         device_environments(4)
