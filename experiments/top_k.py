@@ -58,7 +58,7 @@ def main() -> None:
     hidden = jax.random.normal(jax.random.key(0), (sizes.rows, sizes.width))
     vectors = jax.random.normal(jax.random.key(1), (sizes.labels, sizes.width))
     ours = jax.jit(lambda hidden, table: best_labels(hidden, LabelVectors(table), sizes.k, len(table)))
-    report = {"card": jax.devices()[0].device_kind, "jax": jax.__version__, "backend": current_backend()}
+    report = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "backend": current_backend()}
     report |= vars(sizes)
     for dtype in ("bfloat16", "float32"):
         table = vectors.astype(dtype)

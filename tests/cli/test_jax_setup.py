@@ -77,7 +77,7 @@ print(jax.jit(seven)())
 
 
 @pytest.mark.parametrize(
-    ("card", "platform", "given", "warned"),
+    ("gpu", "platform", "given", "warned"),
     [
         (True, "cpu", {}, True),
         (True, "gpu", {}, False),
@@ -90,4 +90,4 @@ def test_an_unused_gpu_is_pointed_out(monkeypatch, caplog, gpu, platform, given,
     monkeypatch.setattr(jax_setup, "has_nvidia_gpu", lambda: gpu)
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     jax_setup.warn_if_gpu_unused()
-    assert ("NVIDIA card" in caplog.text) == warned
+    assert ("NVIDIA GPU" in caplog.text) == warned

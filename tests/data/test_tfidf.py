@@ -23,11 +23,11 @@ def test_equals_scikit_learns_vectorizer(ngrams, write, monkeypatch):
     reference = TfidfVectorizer(
         token_pattern=r"\w+", ngram_range=(1, ngrams), sublinear_tf=True, smooth_idf=False
     )
-    expected = reference.fit_transform(texts).features.toarray()
+    expected = reference.fit_transform(texts).toarray()
     assert schema.featurizer.vocabulary == reference.get_feature_names_out().tolist()
     np.testing.assert_allclose(data.features.toarray(), expected, atol=1e-6)
     np.testing.assert_allclose(schema.featurizer.transform(texts).features.toarray(), expected, atol=1e-6)
-    one_by_one = sparse.vstack([schema.featurizer.transform([text]) for text in texts])
+    one_by_one = sparse.vstack([schema.featurizer.transform([text]).features for text in texts])
     assert (one_by_one != data.features).nnz == 0
     with pytest.raises(DataError, match="list of strings"):
         schema.featurizer.transform("tea")

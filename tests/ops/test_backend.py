@@ -7,7 +7,7 @@ from jax.experimental.pallas import triton
 from jslide.ops import backend
 
 
-@pytest.mark.parametrize("card", ["NVIDIA L40S", "GRID A100D-40C"])
+@pytest.mark.parametrize("gpu", ["NVIDIA L40S", "GRID A100D-40C"])
 def test_a_gpu_that_pallas_does_not_know_gets_xla(gpu, monkeypatch, caplog):
     def look_up():
         if not gpu.startswith("NVIDIA"):

@@ -23,7 +23,7 @@ def rows_of(ids):
 def test_rows_past_a_32_bit_offset_are_read_and_updated_like_any_other(backend, rows):
     needed = 3 * 4 * rows * WIDTH
     if (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 30) < needed:
-        pytest.skip(f"needs a card with {needed // 10**9} GB")
+        pytest.skip(f"needs a GPU with {needed // 10**9} GB")
     wanted = [edge + step for edge in (1, *EDGES, rows - 2) if edge < rows for step in (-1, 0, 1)]
     ids, adam = jnp.asarray(wanted, jnp.int32), RowAdam(0.5, b1=0.0)
     table, small = jax.jit(lambda: rows_of(jnp.arange(rows)))(), rows_of(ids)

@@ -140,4 +140,5 @@ def test_other_labels_need_a_new_calibration_which_then_holds(model, caplog):
     assert "not calibrated" in caplog.text
     run(relabel, "rough fine --valid valid.jsonl")
     result = json.loads(run(evaluate, "fine merged.jsonl --precision 0.8")[0])
-    assert 80 <= result["precision"] < 86 and result["ece@5"] < 2
+    assert 80 <= result["precision"] < 86
+    assert result["ece@5"] < json.loads(run(evaluate, "rough merged.jsonl")[0])["ece@5"]

@@ -92,7 +92,7 @@ def test_after_a_fork_numpy_answers_and_jax_refuses(model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("given", "card", "installed", "wanted"),
+    ("given", "gpu", "installed", "wanted"),
     [
         ({}, True, "jax_plugins", True),
         ({}, True, "nothing", False),

@@ -24,7 +24,7 @@ from tests import stored
 from tests.training.conftest import train
 
 ROOT = Path(__file__).parents[2]
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a card adds in any order")
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU adds in any order")
 
 
 @pytest.fixture(autouse=True)

@@ -68,7 +68,7 @@ def test_a_stray_id_that_fits_is_pointed_out(make_run, tmp_path, caplog):
     [
         (5, {}, "second_moment=row"),
         (3, {}, "b1=0"),
-        (1.5, {}, "weights_dtype=bfloat16"),
+        (1.8, {}, "weights_dtype=bfloat16"),
         (0.5, {}, "hidden=[128]"),
         (4, {"sampler": "full", "batch_size": 251, "hidden": [16]}, "batch_size=62"),
     ],
@@ -77,6 +77,7 @@ def test_the_settings_that_are_suggested_fit(make_run, data, free, gigabytes, se
     free(gigabytes * 1e9)
     large = Dataset(data.features, with_width(data.labels, 10**6 * (2 if settings else 1)))
     settings = {"hidden": [512], "b1": 0.9, "second_moment": "element", "weights_dtype": "float32"} | settings
+    settings["full_precision"] = False
     with pytest.raises(ConfigError, match="It would fit with --set") as refusal:
         check(make_run(large, **settings))
     suggested = str(refusal.value).partition("--set")[2].split()

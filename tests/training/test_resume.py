@@ -135,11 +135,12 @@ def test_later_defaults_and_keys_do_not_strand_a_checkpoint(out, monkeypatch):
         novelty: int = 7
 
     monkeypatch.setattr(resuming, "KEYS", (*KEYS, "novelty"))
+    monkeypatch.setattr(resuming, "Config", Later)
     monkeypatch.setitem(BEFORE_KEY_EXISTED, "novelty", 0)
-    config = resuming.resumed_config(Later(seed=3, backend="interpret"), out)
+    config = resuming.resumed_config(Later(seed=3, full_precision=True, backend="interpret"), out)
     assert (config.weight_decay, config.novelty, config.hidden, config.backend) == (0, 0, (8,), "interpret")
     with pytest.raises(ConfigError, match="novelty = 0, and now 5"):
-        resuming.resumed_config(Later(seed=3, novelty=5), out)
+        resuming.resumed_config(Later(seed=3, full_precision=True, novelty=5), out)
 
 
 @pytest.mark.parametrize("version", range(1, resuming.FORMAT + 1))
@@ -158,7 +159,7 @@ def test_a_checkpoint_of_each_format_resumes(version, tmp_path):
 
 def test_every_key_has_a_value_for_checkpoints_of_format_1():
     known = resuming.read_facts(SAVED / "format-1")["settings"].keys() | resuming.FREE_KEYS
-    assert set(KEYS) - known == BEFORE_KEY_EXISTED.keys() - {"word_rule"}
+    assert set(KEYS) - known == BEFORE_KEY_EXISTED.keys() - {"word_rule", "split_rule"}
 
 
 def test_damage_is_reported(make_run, out):

@@ -16,7 +16,7 @@ from jslide.data.schema import Schema
 from jslide.io.matrices import column_lengths, in_blocks, make_csr, row_sizes
 from jslide.storage.trees import Saved, Tree, node
 
-_INDEX = ("weights", "order", "lengths", "offsets", "places", "shares")
+_INDEX = ("weights", "order", "lengths", "offsets", "shares")
 _NETWORK_LABELS = 32
 
 
@@ -186,7 +186,7 @@ def _pretrained(parts: Mapping[str, Part]) -> Tree:
 
 
 def _row_index(arrays: Mapping[str, np.ndarray]) -> Tree:
-    return node("RowIndex", **{name: arrays[f"index_{name}"] for name in _INDEX})
+    return node("RowIndex", positions=arrays["index_places"], **{name: arrays[f"index_{name}"] for name in _INDEX})
 
 
 def _label_text(part: Part, schema: Schema) -> tuple[Tree, Tree]:

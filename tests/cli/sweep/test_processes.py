@@ -46,7 +46,7 @@ def test_jobs_run_side_by_side_one_a_device_and_a_failure_stops_no_other(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("visible", "limit", "cards"),
+    ("visible", "limit", "gpus"),
     [(None, None, "012"), (None, 2, "01"), ("5, 3,7", None, "537"), ("5,3,7", 1, "5")],
 )
 def test_each_job_sees_one_of_the_gpus_that_the_user_allows(visible, limit, gpus, monkeypatch):
