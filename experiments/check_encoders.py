@@ -45,10 +45,8 @@ ROUNDING = {"float32": 1e-4, "bfloat16": 5e-2}
 
 
 def ours(pretrained: Pretrained) -> tuple[csr_matrix, np.ndarray]:
-    encoder, (tokens, _) = (
-        Transformer.of(*pretrained[:2], None),
-        tokenizer_of(pretrained).encode(TEXTS),
-    )
+    encoder = Transformer.of(*pretrained[:2], None)
+    (tokens, _) = tokenizer_of(pretrained).encode(TEXTS)
     batch = as_sparse_rows(tokens, 8, encoder.max_tokens, 8 * encoder.max_tokens)
     return tokens, np.asarray(jax.jit(Transformer.__call__)(encoder, batch))[: len(TEXTS)]
 

@@ -89,10 +89,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     given = parser.parse_args()
     model = jslide.load(given.model, ranker=False)
-    labels, cases = (
-        model.label_vectors(),
-        [(m, given.rows, n) for n in given.labels for m in ("tables", "exact")],
-    )
+    labels = model.label_vectors()
+    cases = [(m, given.rows, n) for n in given.labels for m in ("tables", "exact")]
     with ThreadPoolExecutor() as pool:
         programs = {case: pool.submit(compiled, *case, labels.shape[1]) for case in cases}
         cosines = on_real(unit(model.encode(read_labelled(given.file, model.schema).unlabelled)), labels)

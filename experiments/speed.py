@@ -120,10 +120,8 @@ def ceilings() -> tuple[float, float]:
     size = 8192 if jax.default_backend() == "gpu" else 512
     square = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
     long = jnp.ones((4 * size, size), jnp.float32)
-    copy_ms, product_ms = (
-        milliseconds(jnp.negative, long, calls=5),
-        milliseconds(jnp.dot, square, square, calls=5),
-    )
+    copy_ms = milliseconds(jnp.negative, long, calls=5)
+    product_ms = milliseconds(jnp.dot, square, square, calls=5)
     return 2 * long.nbytes / copy_ms, 2 * size**3 / product_ms
 
 

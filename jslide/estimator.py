@@ -102,10 +102,8 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
 
         labels, form = read_labels(y)
         self._check_threshold(form)
-        weights, base = (
-            _row_weights(sample_weight, labels.shape[0]),
-            getattr(init_from, "model_", init_from),
-        )
+        weights = _row_weights(sample_weight, labels.shape[0])
+        base = getattr(init_from, "model_", init_from)
         run = run_in_memory(self._settings(), X, labels, form.names, weights, self.label_text, base)
         model, progress = run.train()
         if not run.schema.featurizer:

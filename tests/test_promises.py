@@ -73,10 +73,10 @@ def test_a_stale_label_of_little_weight_loses_and_the_process_is_left_alone(neig
 
     texts = [f"{WORDS[n % 20]} {WORDS[30 + n]}" for n in range(160)]
     labels = [[f"{age}{n % 20}"] for age in ("stale", "stale", "stale", "right") for n in range(160)]
-    classifier, before = (
-        jslide.SlideClassifier(**SMALL | {"settings": {"neighbours": neighbours, "ranker_rows": 256}}),
-        process(),
+    classifier = jslide.SlideClassifier(
+        **SMALL | {"settings": {"neighbours": neighbours, "ranker_rows": 256}}
     )
+    before = process()
     classifier.fit(texts * 4, labels, sample_weight=np.repeat([0.01, 0.01, 0.01, 1], 160))
     assert classifier.model_.is_calibrated and process() == before
     assert classifier.predict_top_k(texts[:40], 1)[0].tolist() == labels[480:520]

@@ -67,9 +67,8 @@ def main(argv: list[str] | None = None) -> None:
     with contextlib.ExitStack() as stack:
         if leads and config.out:
             stack.enter_context(claimed(Path(config.out)))
-            run_folder.check_folder(
-                Path(config.out), arguments.overwrite, arguments.resume
-            )  # a run may just have ended
+            # A run may just have ended.
+            run_folder.check_folder(Path(config.out), arguments.overwrite, arguments.resume)
         print(json.dumps(_train(config, given, arguments, leads, began)))
 
 

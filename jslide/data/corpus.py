@@ -76,9 +76,8 @@ class _NamedStack:
     def __init__(self) -> None:
         self._names = pa.array([], pa.large_string())
         self._waiting: list[Named | Counts] = []
-        self._blocks: deque[tuple[csr_matrix, np.ndarray]] = (
-            deque()
-        )  # each with its columns' positions in names
+        # Each with its columns' positions in names.
+        self._blocks: deque[tuple[csr_matrix, np.ndarray]] = deque()
         self._words: deque[tuple[csr_matrix, np.ndarray]] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jslide-read")
         self._tasks: list[Future[None]] = []

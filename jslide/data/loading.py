@@ -100,10 +100,8 @@ def _pack(data: Dataset | Corpus) -> Entry:
         matrices, arrays = (data.features, data.labels), {}
         facts = {"dataset": [data.declared, data.largest_feature_line, data.largest_label_line]}
     else:
-        matrices, facts = (
-            (data.counts.matrix, data.labels.matrix, data.counts.words),
-            {"columns": data.columns},
-        )
+        matrices = (data.counts.matrix, data.labels.matrix, data.counts.words)
+        facts = {"columns": data.columns}
         arrays = {"terms": data.counts.names, "label_names": data.labels.names}
         arrays |= {_FIELD + column: values for column, values in data.fields.items()}
         arrays |= {name: each for name in ("ids", "texts") if (each := getattr(data, name)) is not None}

@@ -126,10 +126,8 @@ class Schema:
             features, labels = _count(summary, "features"), _count(summary, "labels")
             declared, named = bool(summary["declared"]), summary["named"]
             ngrams = None if summary["ngrams"] is None else _count(summary, "ngrams", 1, MAX_NGRAMS)
-            known, settings = (
-                read_settings(ReadOptions()),
-                {"word_rule": 1, **summary["options"]},
-            )
+            known = read_settings(ReadOptions())
+            settings = {"word_rule": 1, **summary["options"]}
             options = ReadOptions(**{key: value for key, value in settings.items() if key in known})
             detected = tuple(key for key in DETECTABLE_KEYS if key in summary.get("detected", ()))
             names = _read_strings(path := path.with_name("label_names.json"), labels) if named else None

@@ -59,10 +59,8 @@ def find_header(
     named = (*options.text_columns, *as_names(options.label_column), *options.fields)
     known = LABEL_NAMES | TEXT_NAMES | {fold(name) for name in named if not name.isdecimal()}
     found: list[TableHeader] = []
-    nearest, failure = (
-        (-1, 0, False),
-        DataError("the file has no header row. Add one that names the columns."),
-    )
+    nearest = (-1, 0, False)
+    failure = DataError("the file has no header row. Add one that names the columns.")
     for delimiter, start in itertools.product(delimiters, range(bool(stated), len(lines))):
         # Each line starts afresh, so that a stray quote in a title cannot swallow the header.
         try:
@@ -77,10 +75,8 @@ def find_header(
         except ColumnError as error:
             likeness = (sum(fold(name) in known for name in names), -start, len(names) > 1)
             if likeness > nearest:
-                nearest, failure = (
-                    likeness,
-                    DataError(f"{error}{'' if likeness[0] else _NO_HEADER}", line=start + 1),
-                )
+                nearest = likeness
+                failure = DataError(f"{error}{'' if likeness[0] else _NO_HEADER}", line=start + 1)
             continue
         # Such as "passport, ID", among lines that a table's title would not have.
         is_phrase = start and _is_prose(lines[start], delimiter) and not known & set(map(fold, columns.text))

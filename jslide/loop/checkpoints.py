@@ -77,9 +77,8 @@ class Checkpoints:
         }
 
         def begin() -> None:
-            remove_checkpoints(
-                self._out, keep_latest=True
-            )  # what a killed save left may be what fills the disk
+            # What a killed save left may be what fills the disk.
+            remove_checkpoints(self._out, keep_latest=True)
             partial.mkdir(parents=True)
             fold: Any  # or mypy takes its arrays for savez's own keywords
             for number, fold in enumerate(folds):

@@ -167,10 +167,8 @@ class Engine:
                 count = self._launch_size()
                 if step + count > steps.stop or self._due(rows_seen, bounds[step + count - 1] - bounds[step]):
                     count = 1
-                self.leaves, size = (
-                    self.launches[count].result()(self.leaves, self.tables, feed),
-                    bounds[step + count] - bounds[step],
-                )
+                self.leaves = self.launches[count].result()(self.leaves, self.tables, feed)
+                size = bounds[step + count] - bounds[step]
                 if due := self._due(rows_seen, size):
                     self.rebuild(same_hashes=due == "rebuild")
                 if prepare_at in range(step, step + count):

@@ -52,10 +52,8 @@ def inherit_settings(
     # A key at its default may have been asked for, so it gives way only to what was a default as well.
     gives_way = {key for key in unset_now if now[key] is None or key in unset or key not in settings}
     gives_way.update(STORED_ONLY)
-    if config.label_text_file and then["label_text"] not in (
-        "auto",
-        "none",
-    ):  # its content is checked instead
+    # Its content is checked instead.
+    if config.label_text_file and then["label_text"] not in ("auto", "none"):
         del then["label_text"]
     changed = [key for key in then if then[key] != now[key] and key not in gives_way]
     changes = [f"{key} = {json.dumps(then[key])}, and now {json.dumps(now[key])}" for key in changed]

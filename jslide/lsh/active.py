@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.duplicates import first_places
+from jslide.ops.duplicates import first_indices
 from jslide.ops.sparse import PAD, SparseRows, take
 
 ALIGNMENT = 16  # of a shared set's size, which keeps the rows of its matrix products aligned
@@ -74,7 +74,7 @@ def active_set(
     count = positives.ids.shape[0]
     padding = jnp.full(-(count + drawn.shape[0]) % ALIGNMENT, PAD, jnp.int32)
     candidates = jnp.concatenate([positives.ids, jnp.where(drawn < 0, PAD, drawn).astype(jnp.int32), padding])
-    first = first_places(candidates, labels)
+    first = first_indices(candidates, labels)
     slots = jnp.arange(candidates.shape[0], dtype=jnp.int32)
     ids = jnp.where(first == slots, candidates, PAD)
     is_sampled = (slots >= count) & (ids != PAD)
@@ -86,7 +86,7 @@ def with_certain(active: Active, extra: jax.Array, labels: int) -> Active:
     """Adds [n] ids, or `PAD`, to a shared set. They are always there, so their probability is 1."""
     extra = jnp.pad(extra, (0, -len(extra) % ALIGNMENT), constant_values=PAD)
     candidates = jnp.concatenate([active.ids, extra])
-    first = first_places(candidates, labels)
+    first = first_indices(candidates, labels)
     ids = jnp.where(first == jnp.arange(len(first), dtype=jnp.int32), candidates, PAD)
     log_chance = jnp.pad(active.log_chance, (0, len(extra))).at[first[len(active.ids) :]].set(0, mode="drop")
     return active._replace(ids=ids, log_chance=log_chance)

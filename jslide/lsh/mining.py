@@ -80,10 +80,8 @@ def default_family(labels: int) -> HashFamily:
 
 
 def hash_labels(family: HashFamily, key: jax.Array, table: jax.Array, hidden: jax.Array) -> Tables:
-    functions, sample = (
-        family.draw(noise.fold_in(key, 0), table.shape[1]),
-        hidden[:: len(hidden) // _CENTRE_ROWS + 1],
-    )
+    functions = family.draw(noise.fold_in(key, 0), table.shape[1])
+    sample = hidden[:: len(hidden) // _CENTRE_ROWS + 1]
     order = noise.fold_in(key, 1)
     return build_tables(family, functions, order, table, _BUCKET_CAPACITY, centred=True, queries=sample)
 

@@ -94,11 +94,9 @@ class Model:
             raise ValueError(f"{self.schema} and {self.label_counts.shape} counts do not fit the weights")
         if len(getattr(encoder, "inputs", range(self.schema.features))) != self.schema.features:
             raise ValueError(f"{self.schema} does not fit the weights")
-        self._encoder, self._reranker, self._warned_of_width = (
-            encoder,
-            next(iter(self.rerankers), None),
-            False,
-        )
+        self._encoder = encoder
+        self._reranker = next(iter(self.rerankers), None)
+        self._warned_of_width = False
         scored = {
             k: each
             for k, each in self.components.items()
@@ -219,10 +217,8 @@ class Model:
         width = min(max((int((part[1] >= 0).sum(axis=1).max()) for part in found), default=0), most)
         ids, probabilities = np.full((len(own), width), -1, np.int32), np.zeros((len(own), width), np.float32)
         for rows, some_ids, some_probabilities in found:
-            ids[rows, : some_ids.shape[1]], probabilities[rows, : some_ids.shape[1]] = (
-                some_ids[:, :width],
-                some_probabilities[:, :width],
-            )
+            ids[rows, : some_ids.shape[1]] = some_ids[:, :width]
+            probabilities[rows, : some_ids.shape[1]] = some_probabilities[:, :width]
         return ids, probabilities
 
     def threshold_for(self, precision: float | None = None) -> float:
@@ -275,11 +271,9 @@ class Model:
         Args:
             X: As for `predict`.
         """
-        (given, own), labels, scorer = (
-            self._read(X, None),
-            self._encoder.labels,
-            self._runtime.get("exact")[0],
-        )
+        (given, own) = self._read(X, None)
+        labels = self._encoder.labels
+        scorer = self._runtime.get("exact")[0]
         width = labels.vectors.codes.shape[1]
         result = np.ones((len(own), width + (labels.bias is not None)), np.float32)
         if len(own):
@@ -358,9 +352,8 @@ class Model:
             change = with_features(change, "label_text" in self.components)
         components = {kind: each.relabel(change) for kind, each in self._indexed().items()}
         counts = change.summed(self.label_counts).astype(np.int64)
-        if isinstance(
-            old := self.components.get("neighbours"), Neighbours
-        ):  # a row may have had two that are now one
+        # A row may have had two that are now one.
+        if isinstance(old := self.components.get("neighbours"), Neighbours):
             labels = old.labels.matrix(self.schema.labels)
             counts -= change.summed(column_counts(labels)).astype(np.int64) - column_counts(
                 change.columns(labels)
@@ -468,10 +461,8 @@ class Model:
     ) -> Iterator[tuple[slice, Ranking]]:
         """In blocks of rows whose results of `columns` columns stay small."""
         check_search(search)
-        (scorer, index), step = (
-            self._runtime.get(search),
-            max(_BLOCK_VALUES // columns, 1) if columns else most_rows,
-        )
+        (scorer, index) = self._runtime.get(search)
+        step = max(_BLOCK_VALUES // columns, 1) if columns else most_rows
         for start in range(0, len(own), step := min(step, most_rows)):
             rows = slice(start, start + step)
             yield (

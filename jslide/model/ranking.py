@@ -101,9 +101,8 @@ class Ranking:
         )
         with np.errstate(divide="ignore", over="ignore"):
             draws = np.exp(total - listed[:, :1]).clip(usual_labels, max(usual_labels, most_labels))
-            return 0 - np.expm1(
-                draws * np.log1p(-np.exp(np.minimum(scores - total, 0)))
-            )  # they are rounded apart
+            # They are rounded apart.
+            return 0 - np.expm1(draws * np.log1p(-np.exp(np.minimum(scores - total, 0))))
 
     @property
     def _queries(self) -> Array:

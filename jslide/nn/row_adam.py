@@ -132,7 +132,7 @@ def _adam(
 
 
 def _round_at_random(weights: jax.Array, ids: jax.Array, count: jax.Array) -> jax.Array:
-    """To one of the two nearest bfloat16 values, with probabilitys that keep the mean."""
+    """To one of the two nearest bfloat16 values, with probabilities that keep the mean."""
     columns = jnp.arange(weights.shape[1], dtype=jnp.int32)[None, :]
     jitter = noise.cell_bits(noise.mix(count.astype(jnp.uint32)), ids, columns) >> np.uint32(16)
     words = (jax.lax.bitcast_convert_type(weights, jnp.uint32) + jitter) & np.uint32(0xFFFF0000)

@@ -15,7 +15,7 @@ from jslide.errors import DataError
 from jslide.nn.arithmetic import Gradient
 from jslide.nn.sealed import seal, unseal
 from jslide.nn.targets import as_ids
-from jslide.ops.duplicates import first_places
+from jslide.ops.duplicates import first_indices
 from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
 from jslide.ops.sparse import PAD
 
@@ -24,9 +24,7 @@ class Origin(NamedTuple):
     """What a table knew of a gradient as it made it."""
 
     rows: int  # the table's
-    positions: (
-        int  # of one shard. While that holds, the ids are distinct, and each shard's part names its own
-    )
+    slots: int  # of one shard. While that holds, the ids are distinct, and each shard's part names its own
     shards: Shards = ONE_SHARD
 
 
@@ -115,12 +113,12 @@ class RowGrad(Gradient):
     @property
     def is_distinct(self) -> bool:
         """As far as its shape tells: it has been neither stacked nor joined to another."""
-        return np.ndim(self._sealed) == 1 and self.keeps_its_places
+        return np.ndim(self._sealed) == 1 and self.keeps_its_slots
 
     @property
-    def keeps_its_places(self) -> bool:
+    def keeps_its_slots(self) -> bool:
         parts = 1 if self.shards.is_local else self.shards.count
-        return self.origin is None or np.shape(self._sealed)[-1:] == (self.origin.positions * parts,)
+        return self.origin is None or np.shape(self._sealed)[-1:] == (self.origin.slots * parts,)
 
     @property
     def spec(self) -> PartitionSpec:
@@ -136,7 +134,7 @@ def add_rows(*gradients: RowGrad, rows: int | None = None) -> RowGrad:
     shards = next((origin.shards for origin in origins if origin.shards.axis), ONE_SHARD)
     count = sizes.pop() if sizes else None
     for part in gradients:
-        if part.shards.axis and not part.keeps_its_places:
+        if part.shards.axis and not part.keeps_its_slots:
             raise DataError("the gradient of a split table cannot be reshaped. Add gradients with +.")
 
     def merge(parts: list[RowGrad]) -> RowGrad:
@@ -156,7 +154,7 @@ def add_rows(*gradients: RowGrad, rows: int | None = None) -> RowGrad:
 
 def sum_repeats(ids: jax.Array, values: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
     """Adds the values of each id below `rows` up at its first position. The other positions become empty."""
-    first = first_places(ids, rows)
+    first = first_indices(ids, rows)
     sums = jnp.zeros(values.shape, jnp.float32).at[first].add(values.astype(jnp.float32), mode="drop")
     return jnp.where(first == jnp.arange(len(ids), dtype=jnp.int32), ids, PAD), sums
 

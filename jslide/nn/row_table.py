@@ -241,7 +241,7 @@ class RowTable(nnx.Module):
 def normal_rows(
     key: jax.Array, scale: float, shape: tuple[int, int], dtype: Any = jnp.float32, shards: Shards = ONE_SHARD
 ) -> jax.Array:
-    """Each weight depends on the key and its own place alone: not on the shards, nor on a temporary array."""
+    """Each weight depends only on the key and its position: not on the shards, nor on a temporary array."""
 
     def make_block(seed: jax.Array, scale: jax.Array) -> jax.Array:
         block = shards.block(shape[0])

@@ -20,7 +20,7 @@ _TRITON = {
     "byte_dots": "jslide.ops.triton.byte_dots:dots",
     "embed": "jslide.ops.triton.embedding:embed",
     "fill_buckets": "jslide.ops.triton.buckets:fill_buckets",
-    "first_places": "jslide.ops.triton.duplicates:first_places",
+    "first_indices": "jslide.ops.triton.duplicates:first_indices",
     "gather_dot": "jslide.ops.triton.gather_dot:dots",
     "gather_dot_grads": "jslide.ops.triton.gather_dot:grads",
     "gather_rows": "jslide.ops.triton.gather:gather_rows",

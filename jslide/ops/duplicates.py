@@ -9,12 +9,12 @@ from jslide.ops.dispatch import op
 from jslide.ops.sparse import PAD
 
 
-def first_places(ids: jax.Array, size: int) -> jax.Array:
+def first_indices(ids: jax.Array, size: int) -> jax.Array:
     """For each of [n] `ids`, the first position that holds the same id; `PAD` if it is not below `size`.
 
     A `size` of `PAD` means that none is known. The kernel needs one, so they are then sorted.
     """
-    return (_by_sorting if size == PAD else op("first_places")(_by_sorting))(ids, size) if ids.size else ids
+    return (_by_sorting if size == PAD else op("first_indices")(_by_sorting))(ids, size) if ids.size else ids
 
 
 def _by_sorting(ids: jax.Array, size: int) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jslide.ops.backend import current_backend
 from jslide.ops.dispatch import op
-from jslide.ops.duplicates import first_places
+from jslide.ops.duplicates import first_indices
 from jslide.ops.sparse import PAD, SparseRows
 
 _FEW_ENTRIES = 4096  # cost little either way
@@ -40,16 +40,15 @@ def _embed(table: jax.Array, rows: SparseRows) -> jax.Array:
 def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array]:
     """The distinct ids that were read, and their rows' gradient, from the gradient of `embed`'s result."""
     gradient = gradient.astype(jnp.float32)
-    if len(rows.ids) > max(
-        _FEW_ENTRIES, table_rows
-    ):  # a position for each of the table's rows is the smaller
+    # A gradient row for each of the table's rows is then the smaller.
+    if len(rows.ids) > max(_FEW_ENTRIES, table_rows):
         touched = jnp.full(table_rows, PAD, jnp.int32).at[rows.ids].set(rows.ids, mode="drop")
         if is_nearly_dense(rows.row_count, len(rows.ids), table_rows):
             return touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest")
         return touched, add_terms(
             jnp.zeros((table_rows, gradient.shape[1]), jnp.float32), rows, rows.ids, gradient
         )
-    first = first_places(rows.ids, table_rows)
+    first = first_indices(rows.ids, table_rows)
     is_first = first == jnp.arange(first.shape[0], dtype=jnp.int32)
     return jnp.where(is_first, rows.ids, PAD), sum_by_id(rows, first, gradient)
 
@@ -67,7 +66,7 @@ def add_terms(sums: jax.Array, rows: SparseRows, positions: jax.Array, gradient:
 def _add_scaled(
     sums: jax.Array, positions: jax.Array, source: jax.Array, origins: jax.Array, factors: jax.Array
 ) -> jax.Array:
-    """Adds each `source[origin] * factor` to `sums[place]`. A GPU fuses that; a CPU writes the terms."""
+    """Adds each `source[origin] * factor` to `sums[position]`. A GPU fuses that; a CPU writes the terms."""
 
     def add(sums: jax.Array, part: Any) -> tuple[jax.Array, None]:
         terms = source.at[part[1]].get(mode="clip").astype(jnp.float32) * part[2][:, None]

@@ -54,10 +54,8 @@ def best_distinct(ids: jax.Array, scores: jax.Array, k: int) -> tuple[jax.Array,
     """Exactly `k`, where ids may repeat. Taking the best and striking out its repeats spares a sort."""
 
     def take_best(scores: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        leader, top = (
-            jnp.take_along_axis(ids, scores.argmax(axis=1, keepdims=True), axis=1),
-            scores.max(axis=1),
-        )
+        leader = jnp.take_along_axis(ids, scores.argmax(axis=1, keepdims=True), axis=1)
+        top = scores.max(axis=1)
         return jnp.where(ids == leader, -jnp.inf, scores), (jnp.where(top > -jnp.inf, leader[:, 0], PAD), top)
 
     chosen, best = jax.lax.scan(take_best, scores, length=k)[1]

@@ -122,10 +122,8 @@ class Table(Stored):
     def with_rows(self, ids: Array, vectors: Array) -> Table:
         """A copy in which these ids, which may be past its end, have these vectors."""
         count = max(len(self), int(ids.max(initial=-1)) + 1)
-        table, new = (
-            self.take(np.minimum(np.arange(count), len(self) - 1)),
-            Table.of(vectors, self.scales is not None),
-        )
+        table = self.take(np.minimum(np.arange(count), len(self) - 1))
+        new = Table.of(vectors, self.scales is not None)
         table.codes[len(self) :], table.codes[ids] = 0, new.codes
         if table.scales is not None:
             table.scales[ids] = new.scales

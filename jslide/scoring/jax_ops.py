@@ -151,10 +151,8 @@ class JaxOps:
         slots = self.find(labels, ids.reshape(len(ids), -1)).reshape(ids.shape)
         group = 0 if groups is None else groups[..., None]
         cells = group, jnp.arange(len(ids))[:, None, None], jnp.where(slots < 0, PAD, slots)
-        zeros, terms = (
-            jnp.zeros((count, *labels.shape), jnp.float32),
-            (values**8, values * rows.values[..., None]),
-        )
+        zeros = jnp.zeros((count, *labels.shape), jnp.float32)
+        terms = (values**8, values * rows.values[..., None])
         return jnp.stack([zeros.at[cells].add(each, mode="drop") for each in terms])
 
     def overlaps(

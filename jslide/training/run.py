@@ -70,9 +70,8 @@ class Run:
     base: Model | None = None  # to start from. Its features and labels are the first of this run's
     out: Path | None = None  # for checkpoints and records
     resume: bool = False
-    should_stop: Callable[[], bool] = lambda: (
-        False
-    )  # if so, it saves a checkpoint and raises KeyboardInterrupt
+    # If so, it saves a checkpoint and raises KeyboardInterrupt.
+    should_stop: Callable[[], bool] = lambda: False
 
     def train(self) -> Trained:
         backend = runnable(self.config.backend)

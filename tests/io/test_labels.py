@@ -81,10 +81,8 @@ def test_a_model_s_bracketed_label_is_found_in_any_file(write):
 
 
 def test_one_column_a_label(labels_of, write):
-    content, options = (
-        "id,comment,spam,rude\n1,a,1,0\n2,b,TRUE,1.00\n3,c,n/a,no\n",
-        {"label_column": ["spam", "rude"]},
-    )
+    content = "id,comment,spam,rude\n1,a,1,0\n2,b,TRUE,1.00\n3,c,n/a,no\n"
+    options = {"label_column": ["spam", "rude"]}
     assert labels_of(content, **options) == ["spam", "rude spam", ""]
     _, schema = read_training(write(content, "a.csv"), ReadOptions(**options))
     test = read_labelled(write('{"comment": "a", "Rude": false, "SPAM": true}', "a.jsonl"), schema)

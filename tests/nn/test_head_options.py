@@ -209,10 +209,8 @@ def test_a_grown_head_keeps_what_it_learned_and_learns_the_new_labels(dense, dev
 
 def test_a_saved_head_is_a_model_that_searches_by_vector(dense, tmp_path, monkeypatch):
     monkeypatch.setattr("jslide.nn.label_encoder._AT_ONCE", 10)
-    head, hidden = (
-        dense.head(label_vectors="both", use_bias=True, bias_init_scale=1.0),
-        dense.x @ dense.kernel,
-    )
+    head = dense.head(label_vectors="both", use_bias=True, bias_init_scale=1.0)
+    hidden = dense.x @ dense.kernel
     names = [f"item {n}" for n in range(37)]
     head.save(tmp_path, label_names=names, label_encoder=tower(), scale=3.0)
     logits = dense.logits(hidden, dense.table + FEATURES @ TOWER, 3.0) + head.bias.weights[...].T

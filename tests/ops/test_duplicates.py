@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jslide.ops.duplicates import first_places
+from jslide.ops.duplicates import first_indices
 from jslide.ops.sparse import PAD
 
 
@@ -13,8 +13,8 @@ def test_each_id_gets_its_first_place(backend, count, size):
         np.int32
     )
     expected = [PAD if i == PAD else ids.tolist().index(i) for i in ids]
-    assert jax.jit(first_places, static_argnums=1)(ids, size).tolist() == expected
+    assert jax.jit(first_indices, static_argnums=1)(ids, size).tolist() == expected
 
 
 def test_lowers_for_cuda(lower_for_cuda):
-    assert lower_for_cuda(lambda ids: first_places(ids, 1000), np.zeros(300, np.int32)) == 1
+    assert lower_for_cuda(lambda ids: first_indices(ids, 1000), np.zeros(300, np.int32)) == 1

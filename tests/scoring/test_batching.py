@@ -14,10 +14,8 @@ def test_rows_of_any_length_arrive_whole_in_few_shapes(monkeypatch):
         shapes.add((rows := batch["rows"].read(ops.xp)).ids.shape)
         return {"sums": rows.values.sum(axis=1), "numbers": batch["numbers"]}
 
-    ops, inputs = (
-        JaxOps.on(1, "xla"),
-        {"rows": sparse.csr_matrix(np.float32(values)), "numbers": np.arange(11)},
-    )
+    ops = JaxOps.on(1, "xla")
+    inputs = {"rows": sparse.csr_matrix(np.float32(values)), "numbers": np.arange(11)}
     found = ops.map_batches(lambda batch: ops.call(sums, batch), inputs)
     np.testing.assert_array_equal(found["sums"], values.sum(axis=1))
     assert found["numbers"].tolist() == list(range(11))

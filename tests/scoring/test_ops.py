@@ -36,11 +36,9 @@ def sparse_ops(ops, rows, groups, by_id, by_label, labels):
 def test_sparse_ops(make_ops, seed, density):
     rng, ops = np.random.default_rng(seed), make_ops()
     table = np.float32(rng.integers(1, 9, (IDS, LABELS)) / 8 * (rng.random((IDS, LABELS)) < density))
-    ids, labels, groups = (
-        distinct(rng, 9, IDS),
-        distinct(rng, 12, LABELS),
-        np.int8(rng.integers(2, size=(ROWS, 9))),
-    )
+    ids = distinct(rng, 9, IDS)
+    labels = distinct(rng, 12, LABELS)
+    groups = np.int8(rng.integers(2, size=(ROWS, 9)))
     values = np.float32(rng.integers(1, 9, ids.shape) / 8 * (ids >= 0))
     lists = [Lists.compact(sparse.csr_matrix(each), LABELS) for each in (table, table.T)]
     found = ops.call(sparse_ops, Padded(ids, values), groups, *ops.place(tuple(lists)), labels)

@@ -11,10 +11,8 @@ from jslide.training.folds import split
 
 def splits_of(ids, hides=False, groups=None, **settings):
     labels = sparse.csr_matrix((np.ones(len(ids), "f"), ids, np.arange(len(ids) + 1)))
-    config, every = (
-        resolve(Config(**{"ranker_rows": 4000} | settings), Dataset(labels, labels)),
-        np.arange(len(ids)),
-    )
+    config = resolve(Config(**{"ranker_rows": 4000} | settings), Dataset(labels, labels))
+    every = np.arange(len(ids))
     return split(labels, every if groups is None else groups, every, config, config.ranker, hides)
 
 

@@ -132,15 +132,11 @@ def test_the_kernels_train_as_xla_does(make_run, started):
 )
 def test_the_whole_step_and_the_rebuild_lower_for_cuda(make_run, lower_for_cuda, settings):
     run = make_run(**settings)
-    architecture, examples = (
-        Architecture.of(resolve(run.config, run.data), run.data),
-        Examples(run.data.features, run.data.labels),
-    )
+    architecture = Architecture.of(resolve(run.config, run.data), run.data)
+    examples = Examples(run.data.features, run.data.labels)
     network, layout = architecture.shapes(), feed.BatchLayout.of(examples, 23)
-    feeder, trainer = (
-        feed.Feeder(layout, examples, ONE_SHARD, 0, True),
-        Trainer(nnx.graphdef(network), architecture.optimizer(), layout),
-    )
+    feeder = feed.Feeder(layout, examples, ONE_SHARD, 0, True)
+    trainer = Trainer(nnx.graphdef(network), architecture.optimizer(), layout)
     epoch = feeder.shuffle(np.arange(5), 0)
     fed = feeder.timed(feeder.feed(epoch, range(1)), epoch, 0, RATES)
     state, totals, sampler = jax.eval_shape(trainer.start, network)

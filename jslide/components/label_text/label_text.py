@@ -66,10 +66,8 @@ class LabelText(Component):
 
         def signals(labels: Array) -> dict[str, Array]:
             weights = [each for query in queries for each in (query, (query != 0).astype(np.float32))]
-            sums, lengths = (
-                ops.overlaps(ids, weights, (1, 2) * kinds, self.terms, labels),
-                self.lengths[labels],
-            )
+            sums = ops.overlaps(ids, weights, (1, 2) * kinds, self.terms, labels)
+            lengths = self.lengths[labels]
             sizes = self.terms.offsets.take(labels + 1) - self.terms.offsets.take(labels)
             found = {"size": xp.log1p(xp.maximum(sizes, 0).astype(np.float32))}
             for kind, prefix in enumerate(("", "subword_")[:kinds]):

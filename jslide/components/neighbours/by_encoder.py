@@ -38,10 +38,8 @@ class EncoderNeighbours(HostComponent):
         queries, count = rows.queries("pretrained"), min(_NEIGHBOURS, len(self.rows))
         blocks = (queries[at : at + _BLOCK_ROWS] for at in range(0, len(queries), _BLOCK_ROWS))
         found = [NumpyOps().best_labels(block, self.rows, count) for block in blocks]
-        ids, cosines = (
-            np.concatenate([each[0] for each in found]),
-            np.concatenate([each[1] for each in found]).clip(0),
-        )
+        ids = np.concatenate([each[0] for each in found])
+        cosines = np.concatenate([each[1] for each in found]).clip(0)
         labels = self.labels.matrix(int(self.labels.ids.max(initial=0)) + 1)
         powers = np.exp(_SHARPNESS * (cosines - cosines[:, :1]))
 

@@ -41,10 +41,8 @@ class TextNeighbours(HostComponent):
         return {"proposed": np.hstack([propose(~is_subword), propose(is_subword)])}
 
     def relabel(self, change: Change) -> Self:
-        texts, featurizer = (
-            change.label_features(self.terms.matrix(len(self.is_subword))),
-            change.schema.featurizer,
-        )
+        texts = change.label_features(self.terms.matrix(len(self.is_subword)))
+        featurizer = change.schema.featurizer
         index = build_index(texts, np.ones(texts.shape[1], np.float32), _POSTINGS)
         is_subword = featurizer.is_subword if featurizer else self.is_subword
         return replace(self, terms=Lists.of(texts), is_subword=is_subword, index=index)

@@ -45,10 +45,8 @@ class RowIndex(Stored):
 
     def with_features(self, count: int) -> RowIndex:
         more = count - len(self.weights)
-        weights, offsets = (
-            np.pad(self.weights, (0, more), "maximum"),
-            np.pad(self.offsets, (0, 2 * more), "edge"),
-        )
+        weights = np.pad(self.weights, (0, more), "maximum")
+        offsets = np.pad(self.offsets, (0, 2 * more), "edge")
         return replace(self, weights=weights, offsets=offsets)
 
 

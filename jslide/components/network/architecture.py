@@ -106,9 +106,8 @@ def _sampler(config: Resolved, data: Dataset, shards: int) -> Sampler:
     if config.sampler == "per_row":
         if longest > active:
             logger.warning(f"A row has {longest} labels, so active_labels is raised to that from {active}.")
-        capacity = min(
-            own * shards, max(active, longest * shards)
-        )  # one shard may hold all of a row's labels
+        # One shard may hold all of a row's labels.
+        capacity = min(own * shards, max(active, longest * shards))
         least = config.min_active_labels or 0
         return PerRowSampler(
             labels, _family(config, own), config.bucket_capacity, capacity, config.threshold, least

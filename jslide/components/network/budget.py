@@ -89,10 +89,8 @@ def needed_bytes(architecture: Architecture, data: Dataset, config: Resolved) ->
     network, hidden = architecture.shapes(), architecture.encoder["hidden"]
     layout = BatchLayout.of(Examples(data.features, data.labels), config.batch_size)
     shards, batch_size, (entries, true) = network.head.shards, layout.size, map(int, layout.capacities)  # type: ignore[arg-type]
-    sampler, features = (
-        architecture.head["sampler"].for_shard(shards.count),
-        shards.block(data.features.shape[1]),
-    )
+    sampler = architecture.head["sampler"].for_shard(shards.count)
+    features = shards.block(data.features.shape[1])
     if isinstance(network.encoder, DualEncoder):  # their gradient has at most a position for each feature
         entries += min(network.encoder.capacity(config.active_labels), features)
     copies = 2 if current_backend() == "pallas" else 6  # XLA gathers and rewrites each moment's rows
@@ -167,9 +165,8 @@ def _savings(architecture: Architecture, data: Dataset, config: Resolved) -> Ite
     def needed(batch_size: int) -> int:
         return needed_bytes(architecture, data, dataclasses.replace(config, batch_size=batch_size))
 
-    while size > 32 and needed(size) > 1.5 * needed(
-        1
-    ):  # a batch's scores, not the weights, take most of the room
+    # A batch's scores, not the weights, take most of the room.
+    while size > 32 and needed(size) > 1.5 * needed(1):
         yield {"batch_size": (size := size // 2)}
     yield {"second_moment": "row"}
     yield {"b1": 0}

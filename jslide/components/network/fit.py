@@ -132,10 +132,8 @@ def _converted(inputs: Any, vectors: Any, scale: float | None, dtype: str) -> An
 def _nearest_on_device(vectors: Array, centroids: Array) -> Array:
     """The last block overlaps the one before, so that all share a program."""
     size, on_device = min(_BLOCK_LABELS, len(vectors)), jax.device_put(centroids)
-    starts, nearest = (
-        [*range(0, len(vectors) - size, size), len(vectors) - size],
-        np.empty(len(vectors), np.int32),
-    )
+    starts = [*range(0, len(vectors) - size, size), len(vectors) - size]
+    nearest = np.empty(len(vectors), np.int32)
     for start, found in zip(
         starts, [_nearest(vectors[at : at + size], on_device) for at in starts], strict=True
     ):

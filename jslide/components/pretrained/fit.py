@@ -105,10 +105,8 @@ class Finetuning:
     def _network(self, words_adam: RowAdam) -> Network:
         plan, key = self.plan, jax.random.key(self.config.seed)
         common: dict[str, Any] = {"rngs": key, "mesh": plan.shards.mesh}
-        sizes, none = (
-            (len(self._counts), plan.pretrained.config["width"]),
-            np.full(len(plan.rows), -1, np.int32),
-        )
+        sizes = (len(self._counts), plan.pretrained.config["width"])
+        none = np.full(len(plan.rows), -1, np.int32)
         mined = Mined(
             none[:, None].repeat(plan.mined_a_row, 1), in_groups(none) if plan.groups_rows else None
         )

@@ -86,13 +86,10 @@ def _effective_sizes(precisions: Array, chosen: Array, right: Array, groups: Arr
 
     c, r = before(chosen), before(right)
     steps = chosen * (2 * c + chosen), right * (2 * r + right), right * c + chosen * (r + right)
-    chosen_squares, right_squares, products = (
-        each.cumsum()[ends] for each in steps
-    )  # summed over the groups
-    totals, errors = (
-        chosen.cumsum()[ends],
-        right_squares - 2 * precisions * products + precisions**2 * chosen_squares,
-    )
+    # Summed over the groups.
+    chosen_squares, right_squares, products = (each.cumsum()[ends] for each in steps)
+    totals = chosen.cumsum()[ends]
+    errors = right_squares - 2 * precisions * products + precisions**2 * chosen_squares
     most = totals**2 / np.square(chosen).cumsum()[ends]
     # With no wrong pair there is no variance to measure, so each group counts once.
     sizes = totals**2 * np.where(

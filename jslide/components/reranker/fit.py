@@ -91,11 +91,9 @@ def fit_reranker(parts: Sequence[HeldOut], seed: int) -> Fitted:
     )
     true = weights * np.concatenate([row_sizes(p.data.labels) for p in parts])
     judges = marks if marks.sum() >= LEAST_ROWS else np.ones_like(marks)
-    odds, log_softmax, own = (
-        odds[pairs],
-        log_softmax[pairs] / (factors[-2] or np.inf) + means[-2],
-        judges[rows],
-    )
+    odds = odds[pairs]
+    log_softmax = log_softmax[pairs] / (factors[-2] or np.inf) + means[-2]
+    own = judges[rows]
     outcomes = Outcomes(hits.take(pairs[own]), weights[rows[own]], groups[rows[own]], true[judges].sum())
     reranker, calibrated = reranker.calibrated(odds[own], log_softmax[own], outcomes)
     probabilities = np.zeros(listed.shape, np.float32)

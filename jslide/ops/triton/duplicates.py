@@ -13,7 +13,7 @@ from jslide.ops.triton.launch import launch, load, store, tile_span
 _TILE = 128  # an id a thread: the time goes in waiting for memory
 
 
-def first_places(ids: jax.Array, size: int) -> jax.Array:
+def first_indices(ids: jax.Array, size: int) -> jax.Array:
     def clear(ids: Any, scratch: Any) -> None:
         store(scratch, load(ids, tile_span(0, _TILE), other=PAD), value=jnp.int32(PAD))
 

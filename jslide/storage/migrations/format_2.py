@@ -131,9 +131,8 @@ def _table(array: np.ndarray | ByteTable) -> Tree:
 def _label_table(head: Part) -> Tree:
     codes, scales, scale = head.arrays["label_table"], None, head.config["scale"]
     if isinstance(table := codes, ByteTable):
-        rows = (
-            slice(1, None) if len(table.codes) > len(table.positions) else table.positions
-        )  # a slice stays mapped
+        # A slice stays mapped.
+        rows = slice(1, None) if len(table.codes) > len(table.positions) else table.positions
         codes, scales = table.codes[rows], table.scales[rows]
     factors = np.ones(len(codes), np.float32) if scales is None else scales
     if scale is not None:
@@ -186,7 +185,9 @@ def _pretrained(parts: Mapping[str, Part]) -> Tree:
 
 
 def _row_index(arrays: Mapping[str, np.ndarray]) -> Tree:
-    return node("RowIndex", positions=arrays["index_places"], **{name: arrays[f"index_{name}"] for name in _INDEX})
+    return node(
+        "RowIndex", positions=arrays["index_places"], **{name: arrays[f"index_{name}"] for name in _INDEX}
+    )
 
 
 def _label_text(part: Part, schema: Schema) -> tuple[Tree, Tree]:
