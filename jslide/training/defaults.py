@@ -75,11 +75,12 @@ def _schedule(run: _Choices) -> None:
     epochs = run.default("epochs", max(epochs, math.ceil(_LEAST_STEPS / math.ceil(run.rows / batch_size))))
     run.default("patience", min(10, max(3, epochs // 2)))
     run.default("valid_rows", 0 if run.config.epochs or run.config.valid else _valid_rows(run.rows))
-    # Few enough need no second pass, unless the reranker must also see labels that were hidden.
-    spares_refit = run.is_lean and not run.has_label_text
-    run.default(
-        "ranker_rows", min(_RANKER_ROWS, int(REFIT_SHARE * run.rows)) if spares_refit else _RANKER_ROWS
-    )
+    held = _RANKER_ROWS
+    if run.is_lean and not run.has_label_text:  # so few need no second pass, unless labels must be hidden
+        held = min(held, int(REFIT_SHARE * run.rows))
+    elif run.chosen["defaults_for"] == "gpu" and run.rows < SMALL_ROWS:  # where a fold takes under a second
+        held = max(held, run.rows)
+    run.default("ranker_rows", held)
     rate = 4e-3 * (min(max(batch_size, 128), 1024) / 1024) ** (2 / 3)
     rate *= 0.6 if run.has_common_labels else 1
     # With no cosine to scale them up, logits grow only as the weights do.

@@ -53,6 +53,11 @@ logger = logging.getLogger("jslide")
 _ENCODER_VALID_ROWS = 1000  # of those held out for the reranker
 
 
+class Placement(NamedTuple):
+    architecture: Architecture
+    resident: bool  # whether the data lives on the device
+
+
 class Trained(NamedTuple):
     model: Model
     progress: Progress
@@ -104,28 +109,24 @@ class Run:
         if not rows.rows:
             return self._encoder_alone(self._plan_encoder(given, Splits([rows.unseen], [], None)), rows)
         config, done = resolve(given, rows.data), self._recorded.get("progress", {}).get("fold", 0)
-        # This comes first, since it refuses a network that cannot fit.
-        started = None if config.encoder else start_engine(config, rows.data, self.schema)
+        placed = placement(config, rows.data)  # before any work, since it refuses a network that cannot fit
         with SecondStage(config, self.schema, rows, self.valid, self.base, done) as second:
-            if started:
-                return self._train_network(config, started, rows, None, second, began)
-            plan = self._plan_encoder(given, second.splits)
-            if not second.splits.folds:  # with no reranker to join them, a network would go unused
+            plan = self._plan_encoder(given, second.splits) if config.encoder else None
+            if plan and not second.splits.folds:  # with no reranker to join them, a network would go unused
                 return self._encoder_alone(plan, rows)
-            config = resolve(plan.config, rows.data)
-            started = start_engine(config, rows.data, self.schema)
-            return self._train_network(config, started, rows, plan, second, began)
+            config = resolve(plan.config, rows.data) if plan else config
+            return self._train_network(config, rows, placed, plan, second, began)
 
     def _train_network(
         self,
         config: Resolved,
-        started: tuple[Architecture, Engine],
         rows: TrainingSet,
+        placed: Placement,
         plan: EncoderPlan | None,
         second: SecondStage,
         began: float,
     ) -> Trained:
-        architecture, engine = started
+        architecture, engine = start_engine(config, rows.data, self.schema, placed)
         if self.out:
             budget.check_disk(architecture, rows.data, config, self.out, plan.model_bytes if plan else 0)
         report, resumable = Report(config, self.out), self._resumable(config)
@@ -268,12 +269,16 @@ class Run:
             )
 
 
-def start_engine(
-    config: Resolved, data: Dataset, schema: Schema | None = None
-) -> tuple[Architecture, Engine]:
-    """Checks the memory, and starts to compile."""
+def placement(config: Resolved, data: Dataset) -> Placement:
     architecture = Architecture.of(config, data)
-    resident, examples = budget.check(architecture, data, config), examples_of(data, config, schema)
+    return Placement(architecture, budget.check(architecture, data, config))
+
+
+def start_engine(
+    config: Resolved, data: Dataset, schema: Schema | None = None, placed: Placement | None = None
+) -> tuple[Architecture, Engine]:
+    """Starts to compile the step, and to send the data."""
+    (architecture, resident), examples = placed or placement(config, data), examples_of(data, config, schema)
     schedule = Schedule(
         config.epochs,
         config.batch_size,

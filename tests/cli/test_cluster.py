@@ -14,7 +14,7 @@ def joined(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("environment", "has_all_cards"),
+    ("environment", "has_all_gpus"),
     [
         ({"SLURM_STEP_TASKS_PER_NODE": "1(x4),1"}, True),
         ({"SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, False),

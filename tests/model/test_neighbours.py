@@ -176,7 +176,7 @@ def test_a_light_row_hardly_votes(model, training_rows, X, dense_logits):
     assert bonuses(1e-4).max() < 0.02 and bonuses(1).max() > 2
 
 
-@pytest.mark.parametrize("name", ["features_ids", "labels_offsets", "index_places", "index_order"])
+@pytest.mark.parametrize("name", ["features_ids", "labels_offsets", "index_positions", "index_order"])
 def test_saved_ids_out_of_range_are_refused(make_voting, tmp_path, name):
     model = make_voting()
     stored.arrays_of(model)[f"neighbours_{name}"][3] = 10**6

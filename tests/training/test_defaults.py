@@ -85,7 +85,7 @@ def test_a_lean_run_holds_out_so_few_rows_that_it_needs_no_refit():
         assert (len(folds[0].held), len(passes)) == (held, count)
 
 
-@pytest.mark.parametrize("shape", [(24_999, 100, 20_000), (30_000, 100, 8192)])
+@pytest.mark.parametrize("shape", [(7999, 100, 20_000), (30_000, 100, 8192)])
 def test_data_that_a_cpu_is_quick_with_gets_a_gpu_s_settings(shape):
     on_cpu = resolve(Config(defaults_for="cpu"), shaped(*shape))
     assert dataclasses.replace(on_cpu, defaults_for="gpu") == resolve(GPU, shaped(*shape))

@@ -33,7 +33,7 @@ class ByteTable:
 
     codes: np.ndarray
     scales: np.ndarray
-    positions: np.ndarray
+    places: np.ndarray  # as stored pickles name it
 
 
 @dataclass
@@ -124,7 +124,7 @@ def _lists(offsets: np.ndarray, ids: np.ndarray, values: np.ndarray | None = Non
 
 def _table(array: np.ndarray | ByteTable) -> Tree:
     if isinstance(array, ByteTable):
-        return node("Table", codes=array.codes, scales=array.scales, slots=array.positions)
+        return node("Table", codes=array.codes, scales=array.scales, slots=array.places)
     return node("Table", codes=array)
 
 
@@ -132,7 +132,7 @@ def _label_table(head: Part) -> Tree:
     codes, scales, scale = head.arrays["label_table"], None, head.config["scale"]
     if isinstance(table := codes, ByteTable):
         # A slice stays mapped.
-        rows = slice(1, None) if len(table.codes) > len(table.positions) else table.positions
+        rows = slice(1, None) if len(table.codes) > len(table.places) else table.places
         codes, scales = table.codes[rows], table.scales[rows]
     factors = np.ones(len(codes), np.float32) if scales is None else scales
     if scale is not None:

@@ -24,7 +24,7 @@ def test_any_values_get_plain_folders_of_their_own():
 
 def test_values_that_cannot_be_combined_spoil_only_their_own_job():
     points = expand(["sampler=shared,per_row", "tables=0,4"], {})
-    assert [point.name for point in points if point.fault] == ["sampler=per_row,tables=0"]
+    assert [point.name for point in points if point.failure] == ["sampler=per_row,tables=0"]
 
 
 @pytest.mark.parametrize(
