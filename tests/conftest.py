@@ -1,6 +1,7 @@
 import atexit
 import gc
 import importlib.metadata
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -88,41 +89,46 @@ def little_padding(monkeypatch):
     monkeypatch.setattr("jslide.scoring.batching._LEAST_CAPACITY", 8)
 
 
-@pytest.fixture(params=["xla", "kernel"])
+needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic's kernels need JAX 0.11")
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("jax.experimental.pallas.triton"), reason="it is gone")
+KERNELS = [pytest.param("triton", marks=needs_triton), pytest.param("mosaic", marks=needs_mosaic)]
+
+
+@pytest.fixture(params=["xla", *KERNELS])
 def backend(request):
     """Runs the test on XLA, and on the kernels: for real on a GPU that supports them, else interpreted."""
     from jslide.ops.backend import supports_pallas, use_backend
 
-    name = request.param if request.param == "xla" else "pallas" if supports_pallas() else "interpret"
-    with use_backend(name):
+    interpreted = {"xla": "xla", "triton": "interpret", "mosaic": "interpret-mosaic"}
+    with use_backend(name := request.param if supports_pallas() else interpreted[request.param]):
         yield name
 
 
-@pytest.fixture
-def lower_for_cuda(monkeypatch):
+@pytest.fixture(params=KERNELS)
+def lower_for_cuda(request, monkeypatch):
     """Lowers a function for an H100 with the kernels on, which needs no GPU. Gives the number of kernels."""
-    from jax._src.pallas.triton import lowering
-
     from jslide.ops.backend import use_backend
 
-    # JAX leaves it to the GPU's compiler to find a malformed module.
-    def verified(*args, unverified=lowering.lower_jaxpr_to_triton_module, **options):
-        result = unverified(*args, **options)
-        assert result.module.operation.verify()
-        return result
+    if request.param == "triton":
+        from jax._src.pallas.triton import lowering
 
-    monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", verified)
+        # JAX leaves it to the GPU's compiler to find a malformed module.
+        def verified(*args, unverified=lowering.lower_jaxpr_to_triton_module, **options):
+            result = unverified(*args, **options)
+            assert result.module.operation.verify()
+            return result
+
+        monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", verified)
 
     def lower(function, *args):
         monkeypatch.setattr("jslide.ops.backend._is_recent_gpu", lambda: True)  # so products are in bfloat16
-        gpu = jax.sharding.AbstractDevice(
-            device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda"
-        )
+        gpu = jax.sharding.AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda")
         mesh = jax.sharding.AbstractMesh((), (), abstract_device=gpu)
-        with use_backend("pallas"), jax.sharding.use_abstract_mesh(mesh):
+        with use_backend(request.param), jax.sharding.use_abstract_mesh(mesh):
             text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-        return sum("custom_call" in line and "triton" in line for line in text.splitlines())
+        return sum("custom_call" in line and request.param in line for line in text.splitlines())
 
+    lower.kernels = request.param
     return lower
 
 

@@ -118,7 +118,7 @@ class Config(ReadOptions):
     propensity_b: float = _key(float, 1.5, _ABOVE_ZERO)
 
     # Machine
-    backend: str = _key(("auto", "xla", "pallas", "interpret"), "auto")
+    backend: str = _key(("auto", "xla", "pallas", "mosaic", "triton", "interpret"), "auto")
     defaults_for: str | None = _key(("cpu", "gpu"))
     devices: int | None = _key(int, None, 1)
     data_on_device: bool | None = _key(bool)

@@ -17,7 +17,7 @@ from jslide.loop.feed import BatchLayout, Epoch, Examples, Feed, Feeder
 from jslide.loop.step import Totals, Trainer, TrainState
 from jslide.nn.network import Network
 from jslide.nn.variables import SamplerState, partition_specs
-from jslide.ops.backend import NO_TUNING, current_backend, use_backend
+from jslide.ops.backend import GPU_KERNELS, NO_TUNING, current_backend, use_backend
 
 LAUNCH_STEPS = 8  # that a GPU is given at once in a long run, if no rebuild falls among them
 _FEEDS_AHEAD = 4  # of data that is not resident. One thread gathers rows more slowly than a GPU uses them
@@ -223,8 +223,8 @@ def jitted(
         with use_backend(backend):
             return jax.tree.leaves(trainer.rebuild(state, sampler, same_hashes=bool(tables)))
 
-    compiler: dict[str, Any] = dict(NO_TUNING) if backend == "pallas" else {}
-    if backend == "pallas" and not any(shardings):
+    compiler: dict[str, Any] = dict(NO_TUNING) if backend in GPU_KERNELS else {}
+    if backend in GPU_KERNELS and not any(shardings):
         # A step is some fifty kernels, most of them tiny, which a CUDA graph can then run side by side.
         compiler["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     options: dict[str, Any] = {"donate_argnums": 0, "keep_unused": True, "compiler_options": compiler}

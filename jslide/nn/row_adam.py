@@ -17,7 +17,7 @@ from jslide.errors import ConfigError
 from jslide.nn.row_grad import RowGrad, to_dense
 from jslide.ops import noise
 from jslide.ops.gather import through_unit
-from jslide.ops.update import update_rows
+from jslide.ops.update import sums_terms, update_rows
 
 
 class RowAdamState(NamedTuple):
@@ -84,7 +84,8 @@ def apply_rows(
     if isinstance(gradient, RowGrad) and optimizer.lazy:
         fused = gradient.by_direction
         rule = functools.partial(_adam, optimizer, arrays[0].shape[1], fused is not None)
-        values = _as_matrix(gradient.values if fused is None else fused)
+        values: Any = _as_matrix(gradient.values if fused is None else fused)
+        values = gradient.terms if gradient.terms and sums_terms() else values
         weights, *moments = update_rows(rule, arrays, gradient.ids, values, scalars)
     else:
         values = _as_matrix(to_dense(len(table), gradient) if isinstance(gradient, RowGrad) else gradient)
@@ -133,7 +134,7 @@ def _adam(
 
 def _round_at_random(weights: jax.Array, ids: jax.Array, count: jax.Array) -> jax.Array:
     """To one of the two nearest bfloat16 values, with probabilities that keep the mean."""
-    columns = jnp.arange(weights.shape[1], dtype=jnp.int32)[None, :]
+    columns = jax.lax.broadcasted_iota(jnp.int32, (1, weights.shape[1]), 1)
     jitter = noise.cell_bits(noise.mix(count.astype(jnp.uint32)), ids, columns) >> np.uint32(16)
     words = (jax.lax.bitcast_convert_type(weights, jnp.uint32) + jitter) & np.uint32(0xFFFF0000)
     return jnp.where(weights == weights, jax.lax.bitcast_convert_type(words, jnp.float32), weights)

@@ -40,14 +40,15 @@ class RowGrad(Gradient):
         values: [n, ...], a row for each id. Those of empty slots are ignored.
         by_direction: Set by the head: the gradient by the same rows at length 1. The update kernel makes
             `values` from it as it reads each row, so within one jitted step `values` is never computed.
+        terms: Set by a table: what `values` are sums of. The update kernel adds them up in the same way.
         origin: Set by a table.
     """
 
     def __init__(
-        self, ids: Any, values: Any, *, by_direction: Any = None, origin: Origin | None = None
+        self, ids: Any, values: Any, *, by_direction: Any = None, terms: Any = None, origin: Origin | None = None
     ) -> None:
         self.values = np.asarray(values) if isinstance(values, list) else values
-        self.by_direction, self.origin = by_direction, origin
+        self.by_direction, self.terms, self.origin = by_direction, terms, origin
         self._sealed, self._given = ids, None if isinstance(ids, jax.Array) else ids
         if isinstance(ids, jax.Array) and ids.dtype == jnp.int32:
             self._sealed = seal(ids)
@@ -68,8 +69,8 @@ class RowGrad(Gradient):
     def __len__(self) -> int:
         return 2
 
-    def __getitem__(self, place: int) -> jax.Array:
-        return tuple(self)[place]
+    def __getitem__(self, index: int) -> jax.Array:
+        return tuple(self)[index]
 
     def __repr__(self) -> str:
         return f"RowGrad({self.values!r}, at {np.shape(self._sealed)} ids)"
@@ -79,11 +80,11 @@ class RowGrad(Gradient):
         return RowGrad(**{"ids": self.ids, "values": self.values} | changes, origin=origin)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Origin | None]:
-        return (self._sealed, self.values, self.by_direction), self.origin
+        return (self._sealed, self.values, self.by_direction, self.terms), self.origin
 
     @classmethod
     def tree_unflatten(cls, origin: Origin | None, leaves: tuple[Any, ...]) -> RowGrad:
-        gradient = cls(None, leaves[1], by_direction=leaves[2], origin=origin)
+        gradient = cls(None, leaves[1], by_direction=leaves[2], terms=leaves[3], origin=origin)
         gradient._sealed = leaves[0]
         return gradient
 
@@ -98,6 +99,7 @@ class RowGrad(Gradient):
             None if x is None else jnp.asarray(x, jnp.float32) * jnp.asarray(factor, jnp.float32)
             for x in (self.values, self.by_direction)
         )
+        scaled.terms = self.terms and self.terms._replace(gradient=self.terms.gradient * jnp.float32(factor))
         return scaled
 
     def sum(self) -> RowGrad:

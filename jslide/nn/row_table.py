@@ -127,10 +127,11 @@ class RowTable(nnx.Module):
         def of_block(inputs: jax.Array | SparseRows, grad: jax.Array) -> RowGrad:
             own, block = self._own(inputs), shards.block(self.rows)
             if isinstance(own, SparseRows):
-                ids, values = embed_gradient(own, grad, block)
+                ids, values, terms = embed_gradient(own, grad, block)
             else:
-                ids, values = sum_repeats(own.ravel(), grad.reshape(-1, width), block)
-            return RowGrad(shards.global_ids(ids, block), values, origin=Origin(self.rows, len(ids), shards))
+                (ids, values), terms = sum_repeats(own.ravel(), grad.reshape(-1, width), block), None
+            origin = Origin(self.rows, len(ids), shards)
+            return RowGrad(shards.global_ids(ids, block), values, terms=terms, origin=origin)
 
         return shards.map(of_block, WHOLE, shards.split)(self._checked(inputs), jnp.asarray(of_vectors))
 
@@ -154,7 +155,8 @@ class RowTable(nnx.Module):
 
         def step(weights: jax.Array, state: Any, rows: Any, dense: list[jax.Array], rate_scale: Any) -> Any:
             if rows is not None:
-                rows = RowGrad(shards.local_ids(rows.ids, block), rows.values, by_direction=rows.by_direction)
+                ids = shards.local_ids(rows.ids, block)
+                rows = RowGrad(ids, rows.values, by_direction=rows.by_direction, terms=rows.terms)
             total: Any = sum(dense, 0 if rows is None else to_dense(block, rows)) if dense else rows
             return apply_rows(optimizer, weights, state, total, rate_scale)
 

@@ -16,8 +16,11 @@ from jslide.errors import ConfigError
 
 logger = logging.getLogger("jslide")
 
-BACKENDS = ("auto", "xla", "pallas", "interpret")
-_LEAST_CAPABILITY = 8.0  # Triton's
+GPU_KERNELS = ("mosaic", "triton")
+BACKENDS = ("auto", "xla", "pallas", *GPU_KERNELS, "interpret", "interpret-mosaic")
+_PREFERRED = ("triton", "mosaic")
+_LEAST_CAPABILITY, _HOPPER = 8.0, 9.0
+_MOSAIC_JAX = (0, 11)  # older ones lack some of its calls
 
 # For `jax.jit`. XLA otherwise tunes each product on a GPU as it compiles, which can take many seconds.
 NO_TUNING = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -30,8 +33,8 @@ def use_backend(name: str) -> AbstractContextManager[Any]:
     """Chooses how ops run, within a `with` block and in this thread.
 
     Args:
-        name: "xla"; "pallas", the GPU kernels; "interpret", the same kernels slowly on any device; or
-            "auto", the kernels wherever they can run.
+        name: "xla"; "mosaic" or "triton", the GPU kernels for that Pallas back end; "pallas", whichever of
+            those suits the GPU; "interpret", kernels slowly on any device; or "auto", kernels where they run.
 
     Example:
         >>> with jslide.use_backend("xla"):
@@ -41,56 +44,81 @@ def use_backend(name: str) -> AbstractContextManager[Any]:
 
 
 def current_backend() -> str:
-    """The choice of `use_backend`, else of $JSLIDE_BACKEND, else Pallas wherever it can run."""
-    return _default_backend() if _override.value == "auto" else _override.value
-
-
-def _is_recent_gpu() -> bool:
-    device = jax.local_devices()[0]
-    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    return is_nvidia and float(device.compute_capability) >= _LEAST_CAPABILITY
+    """What the choice of `use_backend`, or else of $JSLIDE_BACKEND, comes to on this machine."""
+    name = _override.value
+    name = _checked(os.environ.get("JSLIDE_BACKEND") or "auto", "JSLIDE_BACKEND") if name == "auto" else name
+    if name == "interpret" and not _has_triton():
+        return "interpret-mosaic"
+    return _best_backend() if name == "auto" else runnable(name) if name == "pallas" else name
 
 
 def supports_pallas() -> bool:
-    return _is_recent_gpu() and _has_kernels(jax.local_devices()[0].device_kind)
+    return _best_backend() != "xla"
+
+
+def has_hopper_products() -> bool:
+    """Newer GPUs have other instructions for them. With no GPU, kernels are lowered as for Hopper."""
+    return _capability() in (0, _HOPPER)
+
+
+def runnable(name: str) -> str:
+    """`name`, with "pallas" made exact, unless this machine cannot run that back end."""
+    wanted = GPU_KERNELS if name == "pallas" else (name,) if name in GPU_KERNELS else ()
+    if wanted and not any(_obstacle(each) is None for each in wanted):
+        raise ConfigError(
+            f"the {name} back end cannot run, since {_obstacle(wanted[-1])}. Leave the back end on auto."
+        )
+    return _best_backend() if name == "pallas" else name
+
+
+def _capability() -> float:
+    """The compute capability of an NVIDIA GPU, or else 0."""
+    device = jax.local_devices()[0]
+    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return float(device.compute_capability) if is_nvidia else 0
+
+
+def _is_recent_gpu() -> bool:
+    return _capability() >= _LEAST_CAPABILITY
 
 
 @functools.cache
-def _has_kernels(gpu: str) -> bool:
-    """From JAX 0.11, Pallas looks a GPU up by its name, and refuses such as "GRID A100D-40C"."""
+def _has_triton() -> bool:
     try:
-        getattr(importlib.import_module("jax.experimental.pallas.triton"), "get_gpu_info", lambda: None)()
+        importlib.import_module("jax.experimental.pallas.triton")
     except ImportError:
-        logger.info(f"JAX {jax.__version__} has no Triton back end, so the kernels cannot run.")
-        return False
-    except ValueError:
-        logger.info(f"Pallas does not know the GPU {gpu!r}, so its kernels cannot run.")
         return False
     return True
 
 
-def runnable(name: str) -> str:
-    """`name`, unless this machine cannot run that back end."""
-    if name == "pallas" and not supports_pallas():
-        raise ConfigError(
-            f"the pallas back end needs an NVIDIA GPU of compute capability {_LEAST_CAPABILITY} or more "
-            "that Pallas knows by name, and a JAX that has Triton, "
-            f"but JAX is running on {jax.local_devices()[0].device_kind}. Leave the back end on auto."
-        )
-    return name
+def _obstacle(name: str) -> str | None:
+    """Why those kernels cannot run here."""
+    least, gpu = _HOPPER if name == "mosaic" else _LEAST_CAPABILITY, jax.local_devices()[0].device_kind
+    if _capability() < least:
+        return f"it needs an NVIDIA GPU of compute capability {least} or more, and JAX is running on {gpu}"
+    if name == "mosaic":
+        return None if jax.__version_info__ >= _MOSAIC_JAX else "it needs JAX 0.11 or newer"
+    if not _has_triton():
+        return f"JAX {jax.__version__} has no Triton back end"
+    try:  # from JAX 0.11, Pallas looks a GPU up by its name, and refuses such as "GRID A100D-40C"
+        getattr(importlib.import_module("jax.experimental.pallas.triton"), "get_gpu_info", lambda: None)()
+    except ValueError:
+        return f"Pallas does not know the GPU {gpu!r}"
+    return None
+
+
+@functools.cache
+def _best_backend() -> str:
+    if best := next((name for name in _PREFERRED if _obstacle(name) is None), None):
+        return best
+    if _capability():
+        logger.info(f"XLA runs in place of the faster kernels. Triton's cannot, since {_obstacle('triton')}.")
+    return "xla"
 
 
 def matmul_dtype() -> jnp.dtype:
     """What the operands of the large matrix products are rounded to. They always add up in float32."""
     return jnp.dtype(jnp.bfloat16 if _is_recent_gpu() or jax.default_backend() == "tpu" else jnp.float32)
-
-
-@functools.cache
-def _default_backend() -> str:
-    name = _checked(os.environ.get("JSLIDE_BACKEND") or "auto", "JSLIDE_BACKEND")
-    if name != "auto":
-        return runnable(name)
-    return "pallas" if supports_pallas() else "xla"
 
 
 def _checked(name: str, what: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,29 @@ from jslide.ops.sparse import PAD, SparseRows
 _FEW_ENTRIES = 4096  # cost little either way
 _CPU_TERMS = 1 << 17  # values that stay in the cache
 # Cells for each entry, up to which a matrix product is used. XLA's gathers and scatters are the slower.
-_DENSE_RATIOS = {"xla": 48, "pallas": 10, "interpret": 10}
+_XLA_RATIO, _KERNEL_RATIO = 48, 10
+
+
+class Terms(NamedTuple):
+    """A table's gradient before it is summed: the entries of a batch, grouped by their ids.
+
+    Each distinct id has the slot of one of its entries. A term is a row of `gradient` times a value.
+    """
+
+    gradient: jax.Array  # [rows, width]: of the bags' sums
+    rows: jax.Array  # this and the next three are by slot
+    values: jax.Array
+    starts: jax.Array  # of the id's other terms, in the two arrays after `repeats`
+    repeats: jax.Array  # their number
+    more_rows: jax.Array
+    more_values: jax.Array
+    frequent: jax.Array  # the slots of the ids with many repeats
+    totals: jax.Array  # [2]: of the repeats, and of those slots
 
 
 def is_nearly_dense(rows: int, capacity: int, table_rows: int) -> bool:
     """Whether a batch, such as one of sentence embeddings, is made into a matrix and multiplied."""
-    ratio = _DENSE_RATIOS[current_backend()]
+    ratio = _XLA_RATIO if current_backend() == "xla" else _KERNEL_RATIO
     return capacity > max(_FEW_ENTRIES, table_rows) and rows * table_rows <= ratio * capacity
 
 
@@ -37,20 +54,27 @@ def _embed(table: jax.Array, rows: SparseRows) -> jax.Array:
     return _add_scaled(sums, jnp.where(rows.ids == PAD, PAD, rows.rows), table, rows.ids, rows.values)
 
 
-def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array]:
-    """The distinct ids that were read, and their rows' gradient, from the gradient of `embed`'s result."""
+def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array, Terms | None]:
+    """The distinct ids that were read, and their rows' gradient, from the gradient of `embed`'s result.
+
+    With any `Terms`, which `update_rows` takes in its place, the gradient itself need never be computed.
+    """
     gradient = gradient.astype(jnp.float32)
     # A gradient row for each of the table's rows is then the smaller.
     if len(rows.ids) > max(_FEW_ENTRIES, table_rows):
         touched = jnp.full(table_rows, PAD, jnp.int32).at[rows.ids].set(rows.ids, mode="drop")
         if is_nearly_dense(rows.row_count, len(rows.ids), table_rows):
-            return touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest")
-        return touched, add_terms(
-            jnp.zeros((table_rows, gradient.shape[1]), jnp.float32), rows, rows.ids, gradient
-        )
+            return touched, jnp.dot(_as_matrix(rows, table_rows).T, gradient, precision="highest"), None
+        zeros = jnp.zeros((table_rows, gradient.shape[1]), jnp.float32)
+        return touched, add_terms(zeros, rows, rows.ids, gradient), None
+    return _by_id(rows, gradient, table_rows)
+
+
+@op("gradient_by_id")
+def _by_id(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array, Terms | None]:
     first = first_indices(rows.ids, table_rows)
     is_first = first == jnp.arange(first.shape[0], dtype=jnp.int32)
-    return jnp.where(is_first, rows.ids, PAD), sum_by_id(rows, first, gradient)
+    return jnp.where(is_first, rows.ids, PAD), sum_by_id(rows, first, gradient), None
 
 
 @op("sum_by_id")

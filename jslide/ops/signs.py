@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jslide.ops.backend import matmul_dtype
 from jslide.ops.dispatch import op
 
-MAX_DIGITS = 24  # the kernel adds up a code's bits in float32
+MAX_DIGITS = 24  # Triton's kernel adds up a code's bits in float32
 _CHUNK_CELLS = 1 << 24
 
 

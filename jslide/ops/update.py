@@ -7,14 +7,19 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jslide.ops.dispatch import op
+from jslide.ops.dispatch import kernel_of, op
 from jslide.ops.sparse import PAD, take
 
 _CPU_VALUES = 1 << 16  # that stay in the cache
 
 # rule(ids [n, 1], gradient [n, width], rows of each array, scalars) gives each array's new rows. In a kernel
-# it gets tiles whose width is padded with zeros, so it must treat rows alike and use what Triton lowers.
+# it gets tiles whose width is padded with zeros, so it must treat rows alike and use only what kernels lower.
 Rule = Callable[[jax.Array, jax.Array, Sequence[jax.Array], Sequence[jax.Array]], Sequence[jax.Array]]
+
+
+def sums_terms() -> bool:
+    """Whether `update_rows` takes the `Terms` of `embed_gradient` for a gradient."""
+    return kernel_of("gradient_by_id") is not None
 
 
 @op("update_rows")

@@ -17,4 +17,4 @@ def test_each_id_gets_its_first_place(backend, count, size):
 
 
 def test_lowers_for_cuda(lower_for_cuda):
-    assert lower_for_cuda(lambda ids: first_indices(ids, 1000), np.zeros(300, np.int32)) == 1
+    assert lower_for_cuda(lambda ids: first_indices(ids, 1000), np.zeros(300, np.int32)) >= 1

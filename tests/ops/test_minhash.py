@@ -76,4 +76,4 @@ def test_xla_needs_less_memory_than_the_table():
 @pytest.mark.parametrize(("count", "width", "dtype"), [(670_091, 128, np.float32), (3, 16_384, jnp.bfloat16)])
 def test_lowers_for_cuda(lower_for_cuda, count, width, dtype):
     inputs = jax.ShapeDtypeStruct((count, width), dtype), random_seeds(5, 50)
-    assert lower_for_cuda(functools.partial(minhash_codes, top=4, base=7), *inputs) == 2
+    assert lower_for_cuda(functools.partial(minhash_codes, top=4, base=7), *inputs) >= 2

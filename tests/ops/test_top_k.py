@@ -9,7 +9,6 @@ from scipy.special import logsumexp
 from jslide.ops import label_vectors
 from jslide.ops.sparse import PAD
 from jslide.ops.top_k import best_labels
-from jslide.ops.triton import top_k as kernel
 
 
 def queries_of(hidden, vectors):
@@ -83,8 +82,12 @@ def test_k_above_the_labels_gives_each_label_once():
 
 def test_chunks_and_blocks_cover_everything_once(backend, monkeypatch):
     monkeypatch.setattr(label_vectors, "_CPU_CHUNK", 4000)
-    monkeypatch.setattr(label_vectors, "_CARD_CHUNK", 4000)
-    monkeypatch.setattr(kernel, "_MOST_SCRATCH", 1)
+    monkeypatch.setattr(label_vectors, "_GPU_CHUNK", 4000)
+    if backend.endswith("mosaic"):
+        monkeypatch.setattr("jslide.ops.mosaic.top_k._MOST_SCRATCH", 1)
+        monkeypatch.setattr("jslide.ops.mosaic.top_k._COPIED_VALUES", 40 * 120)
+    elif backend != "xla":
+        monkeypatch.setattr("jslide.ops.triton.top_k._MOST_SCRATCH", 1)
     hidden, table, bias = draw(131, 211, 40)
 
     @jax.jit

@@ -93,7 +93,7 @@ def needed_bytes(architecture: Architecture, data: Dataset, config: Resolved) ->
     features = shards.block(data.features.shape[1])
     if isinstance(network.encoder, DualEncoder):  # their gradient has at most a position for each feature
         entries += min(network.encoder.capacity(config.active_labels), features)
-    copies = 2 if current_backend() == "pallas" else 6  # XLA gathers and rewrites each moment's rows
+    copies = 6 if current_backend() == "xla" else 2  # XLA gathers and rewrites each moment's rows
     words = (2 if jax.default_backend() == "cpu" else copies) * entries * hidden[0]  # a CPU, a few at a time
     if is_nearly_dense(batch_size, entries, features) and data.label_features is None:
         words = features * (copies * hidden[0] + batch_size)

@@ -1,0 +1,1 @@
+"""Kernels for Pallas's Mosaic GPU back end. Only those that build on `product` need Hopper's instructions."""
