@@ -90,7 +90,9 @@ def little_padding(monkeypatch):
 
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic's kernels need JAX 0.11")
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("jax.experimental.pallas.triton"), reason="it is gone")
+needs_triton = pytest.mark.skipif(
+    not importlib.util.find_spec("jax.experimental.pallas.triton"), reason="it is gone"
+)
 KERNELS = [pytest.param("triton", marks=needs_triton), pytest.param("mosaic", marks=needs_mosaic)]
 
 
@@ -122,7 +124,9 @@ def lower_for_cuda(request, monkeypatch):
 
     def lower(function, *args):
         monkeypatch.setattr("jslide.ops.backend._is_recent_gpu", lambda: True)  # so products are in bfloat16
-        gpu = jax.sharding.AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda")
+        gpu = jax.sharding.AbstractDevice(
+            device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="cuda"
+        )
         mesh = jax.sharding.AbstractMesh((), (), abstract_device=gpu)
         with use_backend(request.param), jax.sharding.use_abstract_mesh(mesh):
             text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()

@@ -4,14 +4,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
-import jax
 import pytest
 
 import jslide
 from jslide.__main__ import COMMANDS
-from jslide.ops import backend
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,15 +27,6 @@ def test_each_subcommand_starts(command):
     assert run(sys.executable, "-m", "jslide", command, "--help").stdout.startswith(
         f"usage: jslide {command}"
     )
-
-
-def test_without_triton_a_gpu_runs_xla_in_bfloat16(monkeypatch):
-    client = SimpleNamespace(platform_version="cuda 13")
-    gpu = SimpleNamespace(platform="gpu", client=client, compute_capability="9.0", device_kind="Imagined")
-    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    assert not backend.supports_pallas()
-    assert backend.matmul_dtype() == "bfloat16"
 
 
 @pytest.mark.slow

@@ -77,9 +77,11 @@ def active_set(
     first = first_indices(candidates, labels)
     slots = jnp.arange(candidates.shape[0], dtype=jnp.int32)
     ids = jnp.where(first == slots, candidates, PAD)
+    # XLA would make the ids in one kernel with the probabilities, and the gather would wait for those.
+    ids, positive_slots = jax.lax.optimization_barrier((ids, first[:count]))
     is_sampled = (slots >= count) & (ids != PAD)
     probabilities = log_chance(jnp.minimum(candidates, labels - 1)).astype(jnp.float32)
-    return Active(ids, jnp.where(is_sampled, probabilities, 0.0), first[:count])
+    return Active(ids, jnp.where(is_sampled, probabilities, 0.0), positive_slots)
 
 
 def with_certain(active: Active, extra: jax.Array, labels: int) -> Active:

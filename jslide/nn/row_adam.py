@@ -135,6 +135,6 @@ def _adam(
 def _round_at_random(weights: jax.Array, ids: jax.Array, count: jax.Array) -> jax.Array:
     """To one of the two nearest bfloat16 values, with probabilities that keep the mean."""
     columns = jax.lax.broadcasted_iota(jnp.int32, (1, weights.shape[1]), 1)
-    jitter = noise.cell_bits(noise.mix(count.astype(jnp.uint32)), ids, columns) >> np.uint32(16)
+    jitter = noise.even_bits(noise.mix(count.astype(jnp.uint32)), ids, columns) >> np.uint32(16)
     words = (jax.lax.bitcast_convert_type(weights, jnp.uint32) + jitter) & np.uint32(0xFFFF0000)
     return jnp.where(weights == weights, jax.lax.bitcast_convert_type(words, jnp.float32), weights)

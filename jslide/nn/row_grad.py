@@ -45,7 +45,13 @@ class RowGrad(Gradient):
     """
 
     def __init__(
-        self, ids: Any, values: Any, *, by_direction: Any = None, terms: Any = None, origin: Origin | None = None
+        self,
+        ids: Any,
+        values: Any,
+        *,
+        by_direction: Any = None,
+        terms: Any = None,
+        origin: Origin | None = None,
     ) -> None:
         self.values = np.asarray(values) if isinstance(values, list) else values
         self.by_direction, self.terms, self.origin = by_direction, terms, origin

@@ -7,6 +7,7 @@ import importlib
 import logging
 import os
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -16,9 +17,8 @@ from jslide.errors import ConfigError
 
 logger = logging.getLogger("jslide")
 
-GPU_KERNELS = ("mosaic", "triton")
+GPU_KERNELS = ("triton", "mosaic")  # in order of preference
 BACKENDS = ("auto", "xla", "pallas", *GPU_KERNELS, "interpret", "interpret-mosaic")
-_PREFERRED = ("triton", "mosaic")
 _LEAST_CAPABILITY, _HOPPER = 8.0, 9.0
 _MOSAIC_JAX = (0, 11)  # older ones lack some of its calls
 
@@ -47,9 +47,11 @@ def current_backend() -> str:
     """What the choice of `use_backend`, or else of $JSLIDE_BACKEND, comes to on this machine."""
     name = _override.value
     name = _checked(os.environ.get("JSLIDE_BACKEND") or "auto", "JSLIDE_BACKEND") if name == "auto" else name
-    if name == "interpret" and not _has_triton():
+    if name == "interpret" and not _triton():
         return "interpret-mosaic"
-    return _best_backend() if name == "auto" else runnable(name) if name == "pallas" else name
+    if name == "auto":
+        return _best_backend()
+    return runnable(name) if name == "pallas" or _override.value == "auto" else name
 
 
 def supports_pallas() -> bool:
@@ -66,7 +68,7 @@ def runnable(name: str) -> str:
     wanted = GPU_KERNELS if name == "pallas" else (name,) if name in GPU_KERNELS else ()
     if wanted and not any(_obstacle(each) is None for each in wanted):
         raise ConfigError(
-            f"the {name} back end cannot run, since {_obstacle(wanted[-1])}. Leave the back end on auto."
+            f"the {name} back end cannot run, since {_obstacle(wanted[0])}. Leave the back end on auto."
         )
     return _best_backend() if name == "pallas" else name
 
@@ -83,12 +85,11 @@ def _is_recent_gpu() -> bool:
 
 
 @functools.cache
-def _has_triton() -> bool:
+def _triton() -> ModuleType | None:
     try:
-        importlib.import_module("jax.experimental.pallas.triton")
+        return importlib.import_module("jax.experimental.pallas.triton")
     except ImportError:
-        return False
-    return True
+        return None
 
 
 def _obstacle(name: str) -> str | None:
@@ -98,10 +99,10 @@ def _obstacle(name: str) -> str | None:
         return f"it needs an NVIDIA GPU of compute capability {least} or more, and JAX is running on {gpu}"
     if name == "mosaic":
         return None if jax.__version_info__ >= _MOSAIC_JAX else "it needs JAX 0.11 or newer"
-    if not _has_triton():
+    if not _triton():
         return f"JAX {jax.__version__} has no Triton back end"
     try:  # from JAX 0.11, Pallas looks a GPU up by its name, and refuses such as "GRID A100D-40C"
-        getattr(importlib.import_module("jax.experimental.pallas.triton"), "get_gpu_info", lambda: None)()
+        getattr(_triton(), "get_gpu_info", lambda: None)()
     except ValueError:
         return f"Pallas does not know the GPU {gpu!r}"
     return None
@@ -109,7 +110,7 @@ def _obstacle(name: str) -> str | None:
 
 @functools.cache
 def _best_backend() -> str:
-    if best := next((name for name in _PREFERRED if _obstacle(name) is None), None):
+    if best := next((name for name in GPU_KERNELS if _obstacle(name) is None), None):
         return best
     if _capability():
         logger.info(f"XLA runs in place of the faster kernels. Triton's cannot, since {_obstacle('triton')}.")

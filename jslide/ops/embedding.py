@@ -21,18 +21,16 @@ _XLA_RATIO, _KERNEL_RATIO = 48, 10
 class Terms(NamedTuple):
     """A table's gradient before it is summed: the entries of a batch, grouped by their ids.
 
-    Each distinct id has the slot of one of its entries. A term is a row of `gradient` times a value.
+    Each distinct id has a slot. A term is a row of `gradient` times a value.
     """
 
     gradient: jax.Array  # [rows, width]: of the bags' sums
-    rows: jax.Array  # this and the next three are by slot
+    rows: jax.Array  # by slot: this and the next are of the id's first term
     values: jax.Array
-    starts: jax.Array  # of the id's other terms, in the two arrays after `repeats`
-    repeats: jax.Array  # their number
+    starts: jax.Array  # by slot: the bounds of its other terms, in the last two arrays
+    stops: jax.Array
     more_rows: jax.Array
     more_values: jax.Array
-    frequent: jax.Array  # the slots of the ids with many repeats
-    totals: jax.Array  # [2]: of the repeats, and of those slots
 
 
 def is_nearly_dense(rows: int, capacity: int, table_rows: int) -> bool:
@@ -54,7 +52,9 @@ def _embed(table: jax.Array, rows: SparseRows) -> jax.Array:
     return _add_scaled(sums, jnp.where(rows.ids == PAD, PAD, rows.rows), table, rows.ids, rows.values)
 
 
-def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array, Terms | None]:
+def embed_gradient(
+    rows: SparseRows, gradient: jax.Array, table_rows: int
+) -> tuple[jax.Array, jax.Array, Terms | None]:
     """The distinct ids that were read, and their rows' gradient, from the gradient of `embed`'s result.
 
     With any `Terms`, which `update_rows` takes in its place, the gradient itself need never be computed.
@@ -71,7 +71,9 @@ def embed_gradient(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tu
 
 
 @op("gradient_by_id")
-def _by_id(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, jax.Array, Terms | None]:
+def _by_id(
+    rows: SparseRows, gradient: jax.Array, table_rows: int
+) -> tuple[jax.Array, jax.Array, Terms | None]:
     first = first_indices(rows.ids, table_rows)
     is_first = first == jnp.arange(first.shape[0], dtype=jnp.int32)
     return jnp.where(is_first, rows.ids, PAD), sum_by_id(rows, first, gradient), None

@@ -64,7 +64,12 @@ def distinct(key: jax.Array, shape: tuple[int, ...], limit: int) -> jax.Array:
 
 def cell_bits(seed: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
     """Bits for positions in a table. They depend on nothing else, such as how the table is split or tiled."""
-    return mix(mix(rows.astype(jnp.uint32) * _GOLDEN + seed) + columns.astype(jnp.uint32) * _GOLDEN)
+    return mix(even_bits(seed, rows, columns))
+
+
+def even_bits(seed: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """Cheaper: each is uniform, but those of a row are spread evenly, and so are not independent."""
+    return mix(rows.astype(jnp.uint32) * _GOLDEN + seed) + columns.astype(jnp.uint32) * _GOLDEN
 
 
 def as_normal(words: jax.Array) -> jax.Array:

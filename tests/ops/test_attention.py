@@ -47,4 +47,6 @@ def test_a_token_attends_to_its_own_row(backend, sparse_rows, lengths, longest, 
 def test_lowers_for_cuda(lower_for_cuda, sparse_rows):
     packing = Packing.of(sparse_rows([100, 7], 200)[0], 128, ONE_SHARD)
     both = functools.partial(out_and_gradient, lambda qkv: attend(qkv, packing, 12))
-    assert lower_for_cuda(both, jnp.ones((110, 1152), jnp.bfloat16), jnp.ones((110, 384))) == 2 * (lower_for_cuda.kernels == "triton")
+    assert lower_for_cuda(both, jnp.ones((110, 1152), jnp.bfloat16), jnp.ones((110, 384))) == 2 * (
+        lower_for_cuda.kernels == "triton"
+    )

@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jslide.nn.row_adam import RowAdam, apply_rows
 from jslide.nn.row_grad import RowGrad, to_dense
 from jslide.ops.embedding import embed, embed_gradient, is_nearly_dense
-from jslide.ops.sparse import PAD, stack_rows
+from jslide.ops.sparse import PAD, SparseRows, stack_rows
 
 SHAPES = [([1], 1, 1), ([0, 3, 0, 70, 17, 0], 71, 129), ([5] * 7, 6, 37)]
 
@@ -56,3 +57,31 @@ def test_nearly_dense_rows_give_the_same_as_a_matrix_product(backend, sparse_row
     ids, values, _ = jax.jit(embed_gradient, static_argnums=2)(rows, gradient, 160)
     np.testing.assert_array_equal(ids, np.where(np.arange(160) == 7, PAD, np.arange(160)))
     np.testing.assert_allclose(values, dense.T @ gradient, atol=1e-4)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(24, jnp.float32), (256, jnp.bfloat16), (1100, jnp.float32)])
+def test_an_update_from_the_terms_equals_one_from_their_sums(backend, width, dtype):
+    """Ids repeat from never to in every row."""
+    rng, adam = np.random.default_rng(width), RowAdam(0.1, second_moment="row", eps=1.0)
+    ids = np.where(rng.random((70, 5)) < [1, 0.3, 0.1, 0.05, 0.03], np.arange(5), -1)
+    ids[:9, 4] = 5 + np.arange(9)
+    values, upstream = (rng.normal(size=shape).astype(np.float32) for shape in (ids.shape, (70, width)))
+    kept = np.argsort(ids.ravel() < 0, kind="stable")[: (ids >= 0).sum()]
+    offsets = np.append(0, (ids >= 0).sum(axis=1).cumsum())
+    parts = (
+        ids.ravel()[kept].astype(np.int32),
+        values.ravel()[kept],
+        offsets.astype(np.int32),
+        np.int32(kept // 5),
+    )
+    dense = np.zeros((70, 20), np.float32)
+    dense[parts[3], parts[0]] = parts[1]
+
+    @jax.jit
+    def step(table):
+        touched, sums, terms = embed_gradient(SparseRows(*map(jnp.asarray, parts)), upstream, 20)
+        return apply_rows(adam, table, adam.init(table), RowGrad(touched, sums, terms=terms))[0]
+
+    table = jnp.zeros((20, width), dtype)
+    expected = apply_rows(adam, table, adam.init(table), dense.T @ upstream)[0]
+    np.testing.assert_allclose(*map(np.float32, (step(table), expected)), rtol=1e-2, atol=1e-5)

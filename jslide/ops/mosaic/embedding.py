@@ -3,20 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jslide.ops.embedding import Terms
+from jslide.ops.mosaic.grouping import group_by_id, most_repeats
 from jslide.ops.mosaic.launch import Ref, block_index, launch
-from jslide.ops.mosaic.tiles import FLAT, Tile
+from jslide.ops.mosaic.tiles import Tile
 from jslide.ops.sparse import PAD, SparseRows
 
-_BAG_VALUES, _REPEAT_VALUES = 64, 32  # that a lane has in flight. More take registers from other blocks
-_FEW_REPEATS = 8  # an id with more gets a block of its own
-_ENTRIES_A_BLOCK = 64  # of the batch, for each such block
+_BAG_BYTES, _REPEAT_BYTES = 192, 128  # that a lane has in flight. More take registers from other blocks
+
+Entries = list[tuple[jax.Array, jax.Array]]  # for each of a few tiles, an id and a factor for each row
+
+
+class _Bag(NamedTuple):
+    """Weighted rows of a table."""
+
+    tile: Tile
+    table: Ref
+    ids: Ref
+    factors: Ref
+
+    def entries(self, positions: list[jax.Array], stop: jax.Array) -> Entries:
+        wanted = [self.tile.where(each < stop, each, PAD) for each in positions]
+        return [
+            (self.tile.load(self.ids, each, other=PAD), self.tile.load(self.factors, each)) for each in wanted
+        ]
+
+    def add(
+        self, total: jax.Array, first: Entries, of_step: Callable[[Any], Entries], steps: Any
+    ) -> jax.Array:
+        """Each step's entries are loaded during the step before."""
+        tile = self.tile
+
+        def add_step(step: jax.Array, state: tuple[jax.Array, Entries]) -> tuple[jax.Array, Entries]:
+            (total, entries), upcoming = state, of_step(step + 1)
+            found = [tile.load_rows(self.table, ids) for ids, _ in entries]
+            for (ids, factors), rows in zip(entries, found, strict=True):
+                total += rows.astype(jnp.float32) * tile.spread(tile.where(ids == PAD, 0.0, factors))
+            return total, upcoming
+
+        return jax.lax.fori_loop(0, steps, add_step, (total, first))[0]
+
+    def sum(self, total: jax.Array, start: jax.Array, stop: jax.Array, lane_bytes: int) -> jax.Array:
+        """Of the rows of `total` and the entries from `start` up to `stop`, in every row of the tile."""
+        tile = self.tile
+        tile_bytes = tile.columns // tile.row_lanes * self.table.dtype.itemsize
+        tiles = min(max(lane_bytes // tile_bytes, 1), pl.cdiv(96, tile.rows))
+
+        def of_step(step: Any) -> Entries:
+            return self.entries([start + tile.row_indices(step * tiles + n) for n in range(tiles)], stop)
+
+        steps = jax.lax.div(stop - start + tiles * tile.rows - 1, tiles * tile.rows)
+        return tile.sum_of_rows(self.add(total, of_step(0), of_step, steps))
 
 
 def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
@@ -24,7 +67,7 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
 
     def embedding_bag(table: Ref, ids: Ref, values: Ref, offsets: Ref, out: Ref) -> None:
         row = block_index()
-        total = _weighted_sum(tile, table, ids, values, (offsets[row], offsets[row + 1]), _BAG_VALUES)
+        total = _Bag(tile, table, ids, values).sum(tile.zeros(), offsets[row], offsets[row + 1], _BAG_BYTES)
         tile.store_rows(out, row, value=total, where=tile.row_indices(0) == 0)
 
     if not (rows.ids.size and rows.row_count):
@@ -33,128 +76,50 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
 
 
 def gradient_by_id(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[Any, ...]:
-    tile, out = Tile.of(gradient.shape[1]), jax.ShapeDtypeStruct((len(rows.ids), gradient.shape[1]), jnp.float32)
+    tile, out = (
+        Tile.of(gradient.shape[1]),
+        jax.ShapeDtypeStruct((len(rows.ids), gradient.shape[1]), jnp.float32),
+    )
     if not rows.ids.size:
         return rows.ids, jnp.zeros(out.shape, out.dtype), None
-    ids, terms = _grouped(rows, gradient, table_rows)
+    ids, *groups = group_by_id(rows, table_rows, tile)
+    terms = Terms._make((gradient, *groups))
 
     def sum_by_id(ids: Ref, terms: Terms, out: Ref) -> None:
-        def write(slots: jax.Array, _: jax.Array, sums: Callable[[], jax.Array]) -> None:
-            tile.store_rows(out, slots, value=sums())
+        def write(chosen: jax.Array, sums: Callable[[], jax.Array]) -> None:
+            tile.store_rows(out, tile.row_indices(), value=sums(), where=chosen != PAD)
 
-        for_each_sum(tile, ids, terms, write)
+        with_sums(tile, ids, terms, write)
 
-    return ids, launch(sum_by_id, blocks_for(tile, terms), (ids, terms), [out])[0], terms
-
-
-def blocks_for(tile: Tile, terms: Terms) -> int:
-    return _own_blocks(terms) + tile.blocks(len(terms.rows))
+    return ids, launch(sum_by_id, tile.blocks(len(ids)), (ids, terms), [out])[0], terms
 
 
-def for_each_sum(tile: Tile, ids: Ref, terms: Any, use: Callable[..., None]) -> None:
-    """Calls `use(slots, ids, sums)` for this block's tiles. `sums()` gives their rows of the gradient.
+def with_sums(tile: Tile, ids: Ref, terms: Any, use: Callable[..., None]) -> None:
+    """Calls `use(ids, sums)` if this block's tile has any id. `sums()` gives their rows of the gradient."""
+    slots, first_slot = tile.row_indices(), block_index() * tile.rows
+    chosen = tile.load(ids, slots, other=PAD)
+    row, value, start, stop = (
+        tile.load(ref, slots) for ref in (terms.rows, terms.values, terms.starts, terms.stops)
+    )
+    first_id, bounds = ids[first_slot], (terms.starts[first_slot], terms.stops[first_slot])
+    value, start, stop = (
+        tile.where(chosen == PAD, 0, each) for each in (value, start, stop)
+    )  # never written
+    more = _Bag(tile, terms.gradient, terms.more_rows, terms.more_values)
 
-    The first blocks each take the ids that repeat most, one at a time. The rest give an id a row.
-    """
-    own_blocks, block = _own_blocks(terms), block_index()
-    is_own = block < own_blocks
-    jobs = jnp.where(is_own, jax.lax.div(terms.totals[1] - block + own_blocks - 1, own_blocks), 1)
+    def of_step(step: Any) -> Entries:
+        return more.entries([start + 2 * step, start + 2 * step + 1], stop)
 
-    @pl.loop(0, jobs)
-    def _(job: jax.Array) -> None:
-        def one_slot() -> jax.Array:
-            return tile.where(tile.row_indices(0) == 0, terms.frequent[block + job * own_blocks], PAD)
+    def sums() -> jax.Array:
+        entries, first = (
+            of_step(0),
+            tile.load_rows(terms.gradient, row, where=chosen != PAD) * tile.spread(value),
+        )
 
-        slots = jax.lax.cond(is_own, one_slot, lambda: tile.row_indices(block - own_blocks))
-        found = [tile.load(ref, slots) for ref in (ids, terms.rows, terms.values, terms.starts, terms.repeats)]
-        chosen, row, value, start, repeats = found
-        is_here = (slots < ids.shape[0]) & (chosen != PAD) & (repeats <= jnp.where(is_own, PAD, _FEW_REPEATS))
+        def each_in_its_row() -> jax.Array:
+            return more.add(first, entries, of_step, jax.lax.div(tile.most(stop - start) + 1, 2))
 
-        def of_one_id(first: jax.Array) -> jax.Array:
-            slot = terms.frequent[block + job * own_blocks]
-            bounds = terms.starts[slot], terms.starts[slot] + terms.repeats[slot]
-            return first + _weighted_sum(tile, terms.gradient, terms.more_rows, terms.more_values, bounds, _REPEAT_VALUES)
+        is_frequent = bounds[1] - bounds[0] > most_repeats(tile)
+        return jax.lax.cond(is_frequent, lambda: more.sum(first, *bounds, _REPEAT_BYTES), each_in_its_row)
 
-        def of_each_row(first: jax.Array) -> jax.Array:
-            count = tile.where(is_here, repeats, 0)
-
-            def add(step: jax.Array, total: jax.Array) -> jax.Array:
-                entries = [tile.where(2 * step + n < count, start + 2 * step + n, PAD) for n in range(2)]
-                return _add(tile, total, terms.gradient, terms.more_rows, terms.more_values, entries)
-
-            return jax.lax.fori_loop(0, jax.lax.div(tile.most(count) + 1, 2), add, first)
-
-        def sums() -> jax.Array:
-            first = tile.load_rows(terms.gradient, row, where=is_here) * tile.spread(value)
-            return jax.lax.cond(is_own, of_one_id, of_each_row, first)
-
-        wanted = tile.where(is_here, slots, PAD), tile.where(is_here, chosen, PAD)
-        pl.when(is_own | (tile.most(is_here) > 0))(lambda: use(*wanted, sums))
-
-
-def _own_blocks(terms: Terms) -> int:
-    return pl.cdiv(terms.rows.shape[0], _ENTRIES_A_BLOCK)
-
-
-def _weighted_sum(tile: Tile, table: Ref, ids: Ref, values: Ref, bounds: Any, lane_values: int) -> jax.Array:
-    """Of the entries between two `bounds`, in every row of the tile."""
-    start, stop = bounds
-    in_flight = min(max(lane_values * tile.row_lanes // tile.columns, 1), pl.cdiv(96, tile.rows))
-
-    def add(step: jax.Array, total: jax.Array) -> jax.Array:
-        entries = (start + tile.row_indices(step * in_flight + number) for number in range(in_flight))
-        return _add(tile, total, table, ids, values, [tile.where(own < stop, own, PAD) for own in entries])
-
-    steps = jax.lax.div(stop - start + in_flight * tile.rows - 1, in_flight * tile.rows)
-    return tile.sum_of_rows(jax.lax.fori_loop(0, steps, add, tile.zeros()))
-
-
-def _add(tile: Tile, total: jax.Array, table: Ref, ids: Ref, values: Ref, entries: list[jax.Array]) -> jax.Array:
-    chosen = [tile.load(ids, own, other=PAD) for own in entries]
-    factors = [tile.load(values, own) for own in entries]
-    found = [tile.load_rows(table, own) for own in chosen]
-    for own, factor, rows in zip(chosen, factors, found, strict=True):
-        total += rows.astype(jnp.float32) * tile.spread(tile.where(own == PAD, 0.0, factor))
-    return total
-
-
-def _grouped(rows: SparseRows, gradient: jax.Array, table_rows: int) -> tuple[jax.Array, Terms]:
-    """A counting sort, through a scratch word for each id. It reads no weight, so it runs beside the step."""
-    count = len(rows.ids)
-    blocks, ints = FLAT.blocks(count), jax.ShapeDtypeStruct((count,), jnp.int32)
-
-    def clear_counts(ids: Ref, words: Ref, totals: Ref) -> None:
-        FLAT.store(words, FLAT.load(ids, FLAT.row_indices(), other=PAD), value=0)
-        FLAT.store(totals, FLAT.row_indices(), value=0)
-
-    def count_ids(ids: Ref, ranks: Ref, words: Ref) -> None:
-        entries = FLAT.row_indices()
-        FLAT.store(ranks, entries, value=FLAT.atomic("add", words, FLAT.load(ids, entries, other=PAD), value=1))
-
-    def share_out(ids: Ref, ranks: Ref, distinct: Ref, starts: Ref, repeats: Ref, *more: Ref) -> None:
-        (frequent, words, totals), entries = more, FLAT.row_indices()
-        own = FLAT.load(ids, entries, other=PAD)
-        own = FLAT.where((FLAT.load(ranks, entries) == 0) & (own < table_rows), own, PAD)
-        others = FLAT.load(words, own, other=1) - 1
-        start = FLAT.atomic("add", totals, 0, value=others, where=others > 0)
-        is_frequent = others > _FEW_REPEATS
-        FLAT.store(frequent, FLAT.atomic("add", totals, 1, value=1, where=is_frequent), value=entries, where=is_frequent)
-        FLAT.store(words, own, value=start)
-        for ref, value in ((distinct, own), (starts, start), (repeats, others)):
-            FLAT.store(ref, entries, value=value)
-
-    def move_repeats(ids: Ref, owners: Ref, values: Ref, ranks: Ref, words: Ref, *outs: Ref) -> None:
-        entries = FLAT.row_indices()
-        own, rank, *found = (FLAT.load(ref, entries) for ref in (ids, ranks, owners, values))
-        position = FLAT.load(words, own, where=rank > 0) + rank - 1
-        for out, value in zip(outs, found, strict=True):
-            FLAT.store(out, position, value=value, where=rank > 0)
-
-    sizes = [ints.update(shape=(size,)) for size in (table_rows, 2, count // _FEW_REPEATS + 1)]
-    words, totals = launch(clear_counts, blocks, [rows.ids], sizes[:2])
-    ranks, words = launch(count_ids, blocks, [rows.ids], [ints], changes=[words])
-    shared = launch(share_out, blocks, [rows.ids, ranks], [ints, ints, ints, sizes[2]], changes=[words, totals])
-    ids, starts, repeats, frequent, words, totals = shared
-    given = rows.ids, rows.rows, rows.values, ranks, words
-    more = launch(move_repeats, blocks, given, [ints, ints.update(dtype=jnp.float32)])
-    return ids, Terms(gradient, rows.rows, rows.values, starts, repeats, *more, frequent, totals)
+    pl.when(first_id != PAD)(lambda: use(chosen, sums))

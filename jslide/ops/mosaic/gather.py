@@ -81,7 +81,9 @@ def _dots(tile: Tile, read_query: Any, queries: jax.Array, table: jax.Array, ids
     return launch(gather_dot, len(ids) * parts, (queries, table, ids), [out])[0]
 
 
-def grads(grad: jax.Array, hidden: jax.Array, table: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+def grads(
+    grad: jax.Array, hidden: jax.Array, table: jax.Array, ids: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     return _hidden_grad(grad, table, ids), _table_grad(grad, hidden, ids, len(table))
 
 

@@ -15,6 +15,7 @@ from jslide.ops.mosaic.top_k import best_distinct
 from jslide.ops.noise import mix
 
 _MOST_TERMS = 1 << 27  # of all projections. More are sooner done by XLA's product, in several kernels
+_PLANE_VALUES = 256  # that a lane loads before it uses the first
 _MOST_CODES = 1 << 30  # that one launch numbers
 _UNROLLED = 16  # bins up to this size issue all their loads at once
 
@@ -27,13 +28,20 @@ def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.A
     def simhash(vectors: Ref, planes: Ref, centre: Ref | None, codes: Ref) -> None:
         row, table = _row_and_table(tile, tables)
         given = tile.load_rows(vectors, row).astype(jnp.float32)
-        vector = given.astype(jnp.bfloat16).astype(jnp.float32)
-        if centre is not None:
-            vector -= tile.spread(jnp.sqrt((given * given).sum(axis=1))) * tile.load_rows(centre)
+        offset = None if centre is None else tile.load_rows(centre)
+        at_once = max(_PLANE_VALUES * tile.row_lanes // tile.columns, 1)
+
+        def normals(first: int) -> list[jax.Array]:
+            own = range(first, min(first + at_once, digits))
+            return [tile.load_rows(planes, table * digits + digit) for digit in own]
+
+        found, vector = normals(0), given.astype(jnp.bfloat16).astype(jnp.float32)
+        if offset is not None:
+            vector -= tile.spread(jnp.sqrt((given * given).sum(axis=1))) * offset
         code = tile.spread(jnp.int32(0), 1)
-        for digit in range(digits):
-            height = (vector * tile.load_rows(planes, table * digits + digit).astype(jnp.float32)).sum(axis=1)
-            code += tile.where(height > 0, 1 << digit, 0)
+        for first in range(0, digits, at_once):
+            for digit, normal in enumerate(normals(first) if first else found, first):
+                code += tile.where((vector * normal.astype(jnp.float32)).sum(axis=1) > 0, 1 << digit, 0)
         tile.store(codes, row, table, value=code)
 
     given = vectors, planes.astype(jnp.bfloat16).T, None if centre is None else centre.astype(jnp.float32)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -10,9 +12,13 @@ from jslide.ops.mosaic.launch import Ref, launch
 from jslide.ops.mosaic.tiles import FLAT
 from jslide.ops.sparse import PAD, SparseRows, take
 
+_MOST_CLEARED = 1 << 21  # words, in about the time of a launch
+
 
 def assemble(queue: RowQueue, window: jax.Array, rows: int, capacity: int) -> SparseRows:
-    def assemble_batch(queue: RowQueue, window: Ref, ids: Ref, values: Ref, offsets: Ref, owners: Ref) -> None:
+    def assemble_batch(
+        queue: RowQueue, window: Ref, ids: Ref, values: Ref, offsets: Ref, owners: Ref
+    ) -> None:
         (first, stop), entries = (window[0], window[1]), FLAT.row_indices()
         before, total = queue.totals[first], queue.totals[stop]
 
@@ -36,7 +42,7 @@ def assemble(queue: RowQueue, window: jax.Array, rows: int, capacity: int) -> Sp
 
 
 def first_indices(ids: jax.Array, size: int) -> jax.Array:
-    """Through a scratch word for each id. Only the words of the given ids are ever touched."""
+    """Through a scratch word for each id. Of very many, only those of the given ids are ever touched."""
 
     def clear_words(ids: Ref, words: Ref) -> None:
         FLAT.store(words, FLAT.load(ids, FLAT.row_indices(), other=PAD), value=PAD)
@@ -45,7 +51,9 @@ def first_indices(ids: jax.Array, size: int) -> jax.Array:
         indices = FLAT.row_indices()
         FLAT.atomic("min", words, FLAT.load(ids, indices, other=PAD), value=indices)
 
-    words = launch(clear_words, FLAT.blocks(len(ids)), [ids], [jax.ShapeDtypeStruct((size,), jnp.int32)])
+    words: Sequence[jax.Array] = [jnp.full(size, PAD, jnp.int32)]  # which need not wait for the ids
+    if size > _MOST_CLEARED:
+        words = launch(clear_words, FLAT.blocks(len(ids)), [ids], [jax.ShapeDtypeStruct((size,), jnp.int32)])
     return take(launch(least_index, FLAT.blocks(len(ids)), [ids], changes=words)[0], ids, PAD)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,9 @@ class Access(NamedTuple):
             return self.ref[...].at[self._spelt_out()].get(mode="fill", fill_value=0)
 
         def read(address: ir.Value, is_wanted: ir.Value, kind: ir.VectorType) -> ir.Value:
-            return arith.select(is_wanted, llvm.load(kind, address, alignment=mgpu.bytewidth(kind)), mgpu.c(0, kind))
+            return arith.select(
+                is_wanted, llvm.load(kind, address, alignment=mgpu.bytewidth(kind)), mgpu.c(0, kind)
+            )
 
         return self._emit(read, None)
 
@@ -76,7 +78,7 @@ class Access(NamedTuple):
 
         def update(address: ir.Value, is_wanted: ir.Value, part: ir.Value) -> ir.Value:
             value = _first(part)
-            branch = scf.IfOp(is_wanted, [value.type], has_else=True)
+            branch = cast(Any, scf).IfOp(is_wanted, [value.type], has_else=True)
             with ir.InsertionPoint(branch.then_block):
                 scf.yield_([llvm.atomicrmw(operation, address, value, ordering, syncscope="device")])
             with ir.InsertionPoint(branch.else_block):
@@ -94,7 +96,7 @@ class Access(NamedTuple):
         return tuple(indices)
 
     def _emit(self, instruction: Callable[..., ir.Value], values: jax.Array | None) -> jax.Array:
-        """`instruction` gets an address, its mask bit, and its part of `values`; or with none, that part's type.
+        """`instruction` gets an address, its mask bit, and its part of `values` or else that part's type.
 
         Where it is masked the address is the ref's first, so a load needs no branch.
         """
@@ -112,14 +114,18 @@ class Access(NamedTuple):
 
             @functools.cache
             def row_start(number: int) -> tuple[ir.Value, ir.Value, ir.Value]:
-                """For a lane's nth row: its mask bit, the address of its first element, and that one's column."""
+                """For a lane's nth row: its mask bit, and its first element's address and column."""
                 *leading, column = (_first(index.registers.flat[number]) for index in indices)
                 column = arith.addi(column, lane_start)
                 offset = arith.extui(i64, column)
                 for axis, index in enumerate(leading):
                     stride = mgpu.c(math.prod(sizes[axis + 1 :]), i64)
                     offset = arith.addi(offset, arith.muli(arith.extui(i64, index), stride))
-                return _first(mask.registers.flat[number]), utils.getelementptr(base, [offset], element), column
+                return (
+                    _first(mask.registers.flat[number]),
+                    utils.getelementptr(base, [offset], element),
+                    column,
+                )
 
             found = np.empty(own.registers_shape(self.shape), object)
             cells = {at: (*own.tiling.untile_indices(at), 0)[:2] for at in np.ndindex(found.shape)}
@@ -127,11 +133,19 @@ class Access(NamedTuple):
             for at, (row, first) in cells.items():
                 (in_mask, start, column), parts = row_start(rows.index(row)), []
                 for step in range(0, own.vector_length, self.run):
-                    inside = arith.cmpi(arith.CmpIPredicate.slt, column, mgpu.c(sizes[-1] - first - step, i32))
+                    inside = arith.cmpi(
+                        arith.CmpIPredicate.slt, column, mgpu.c(sizes[-1] - first - step, i32)
+                    )
                     is_wanted = arith.andi(in_mask, inside)
-                    address = arith.select(is_wanted, utils.getelementptr(start, [first + step], element), base)
+                    address = arith.select(
+                        is_wanted, utils.getelementptr(start, [first + step], element), base
+                    )
                     part: Any = ir.VectorType.get((self.run,), element)
-                    part = utils.vector_slice(given[0].registers[at], slice(step, step + self.run)) if given else part
+                    part = (
+                        utils.vector_slice(given[0].registers[at], slice(step, step + self.run))
+                        if given
+                        else part
+                    )
                     parts.append(instruction(address, is_wanted, part))
                 found[at] = utils.vector_concat(parts)
             return mgpu.FragmentedArray(_registers=found, _layout=own, _is_signed=utils.is_signed(dtype))

@@ -1,9 +1,9 @@
-"""Starts a kernel, on a GPU or in the interpreter. A block is one warpgroup of 128 lanes unless it says so."""
+"""Starts a kernel, on a GPU or in the interpreter. By default a block is one warpgroup of 128 lanes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -43,7 +43,9 @@ def launch(
         unsafe_no_auto_barriers="scratch_types" not in options,
         reduction_scratch_bytes=_REDUCTION_BYTES,
     )
-    options |= {"interpret": plgpu.InterpretGPUParams()} if interpreted() else {}
+    options |= {"grid": (max(blocks, 1),), "grid_names": ("block",), "kernel_name": kernel.__name__}
+    if interpreted():
+        options["interpret"] = cast(Any, plgpu).InterpretGPUParams()  # which older JAX lacks
 
     @jax.custom_batching.sequential_vmap
     def run(leaves: list[jax.Array], changes: Sequence[jax.Array]) -> list[jax.Array]:
@@ -54,10 +56,8 @@ def launch(
             with jax.enable_x64(False):  # or Python's integers would be int64, which the indices are not
                 kernel(*jax.tree.unflatten(tree, given), *made, *changed, *scratch)
 
-        last, grid = len(leaves) + len(outputs), {"grid": (max(blocks, 1),), "grid_names": ("block",)}
-        call = plgpu.kernel(
-            body, out_type=list(outputs), compiler_params=params, kernel_name=kernel.__name__, **grid, **options
-        )
+        last = len(leaves) + len(outputs)
+        call = plgpu.kernel(body, out_type=list(outputs), compiler_params=params, **options)
         return [*call(*leaves), *map(jax.freeze, changed)]
 
     leaves, tree = jax.tree.flatten(tuple(inputs))

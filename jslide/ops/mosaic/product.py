@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +29,12 @@ class Place(NamedTuple):
     """Of a warpgroup's part of a tile."""
 
     part: jax.Array  # of a sum that is split
-    row: jax.Array  # this and the next count tiles
-    column: jax.Array
-    write: Callable[[Ref, jax.Array], None]  # stores bfloat16 values there, in a matrix
+    row: jax.Array  # in units of `ROWS`
+    column: jax.Array  # in tiles
+    write: Callable[[Ref, jax.Array], None]  # stores bfloat16 values there, in a `matrix`
+
+
+Finish = Callable[[jax.Array], None]  # takes the float32 sums, [ROWS, tile_columns]
 
 
 @dataclass(frozen=True)
@@ -71,14 +74,20 @@ class Product:
     def tile(self, columns: int) -> Tile:
         return Tile(ROWS, columns, 4, 2, plgpu.Layout.WGMMA)
 
+    def load_columns(self, ref: Ref, place: Place) -> jax.Array:
+        """[ROWS, tile_columns], from a vector that has an entry for each column of each tile."""
+        own, layout = ref.at[pl.ds(place.column * self.tile_columns, self.tile_columns)], plgpu.Layout.WGMMA
+        found = cast(Any, plgpu).load(own, layout=layout.reduce(0), optimized=False)
+        return plgpu.layout_cast(jax.lax.broadcast_in_dim(found, (ROWS, self.tile_columns), (1,)), layout)
+
     def matrix(self) -> jax.ShapeDtypeStruct:
         """An output for `Place.write`. It is the result's size, but padded."""
         return jax.ShapeDtypeStruct(tuple(size + -size % ROWS for size in self.shape), jnp.bfloat16)
 
     def run(
-        self, finish: Callable[..., None], inputs: Sequence[Any], outputs: Sequence[jax.ShapeDtypeStruct]
+        self, start: Callable[..., Finish], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[jax.Array]:
-        """Calls `finish(place, sums, *inputs, *outputs)`, with float32 sums [ROWS, tile_columns], and refs."""
+        """Calls `start(place, *refs)` before each tile's product, which hides the wait for what it loads."""
         (parts, down, across), columns = self.counts, self.tile_columns
         steps, tiles = pl.cdiv(self._steps, parts), parts * down * across
         blocks, staged = min(tiles, _multiprocessors()), columns * (self.matrix() in outputs)
@@ -94,11 +103,17 @@ class Product:
 
         def kernel(a: Ref, b: Ref, *refs: Ref) -> None:
             *refs, left, right, staging, filled, emptied = refs  # type: ignore[assignment]
-            group, turns = jax.lax.axis_index("group"), jax.lax.div(tiles - block_index() + blocks - 1, blocks)
+            group, turns = (
+                jax.lax.axis_index("group"),
+                jax.lax.div(tiles - block_index() + blocks - 1, blocks),
+            )
 
             def fill(number: jax.Array) -> None:
                 part, row, column = position(jax.lax.div(number, steps))
-                along, slot = pl.ds((part * steps + jax.lax.rem(number, steps)) * ROWS, ROWS), jax.lax.rem(number, stages)
+                along, slot = (
+                    pl.ds((part * steps + jax.lax.rem(number, steps)) * ROWS, ROWS),
+                    jax.lax.rem(number, stages),
+                )
                 for half in range(_CONSUMERS):
                     own = pl.ds((row * _CONSUMERS + half) * ROWS, ROWS)
                     source = a.at[along, own] if self.transposed[0] else a.at[own, along]
@@ -113,7 +128,9 @@ class Product:
                     slot = jax.lax.rem(turn * steps + step, stages)
                     plgpu.barrier_wait(filled.at[slot])
                     operands = zip((left.at[slot, group], right.at[slot]), self.transposed, strict=True)
-                    plgpu.wgmma(sums, *(plgpu.transpose_ref(x, (1, 0)) if flip else x for x, flip in operands))
+                    plgpu.wgmma(
+                        sums, *(plgpu.transpose_ref(x, (1, 0)) if flip else x for x, flip in operands)
+                    )
                     plgpu.wgmma_wait(1)
                     pl.when(step > 0)(lambda: release(turn * steps + step - 1))
 
@@ -126,9 +143,13 @@ class Product:
             def _() -> None:
                 plgpu.set_max_registers(40, action="decrease")
 
-                @pl.loop(0, turns * steps + stages)  # the last turns only wait, so that no barrier is left set
+                @pl.loop(
+                    0, turns * steps + stages
+                )  # the last turns only wait, so that no barrier is left set
                 def _(number: jax.Array) -> None:
-                    pl.when(number >= stages)(lambda: plgpu.barrier_wait(emptied.at[jax.lax.rem(number, stages)]))
+                    pl.when(number >= stages)(
+                        lambda: plgpu.barrier_wait(emptied.at[jax.lax.rem(number, stages)])
+                    )
                     pl.when(number < turns * steps)(lambda: fill(number))
 
             @pl.when(group < _CONSUMERS)
@@ -137,8 +158,6 @@ class Product:
 
                 @pl.loop(0, turns)
                 def _(turn: jax.Array) -> None:
-                    sums = pl.run_scoped(lambda ref: multiply(turn, ref), plgpu.ACC((ROWS, columns), jnp.float32))
-                    release((turn + 1) * steps - 1)
                     part, row, column = position(turn)
                     row = row * _CONSUMERS + group
 
@@ -149,7 +168,12 @@ class Product:
                         where = pl.ds(row * ROWS, ROWS), pl.ds(column * columns, columns)
                         plgpu.copy_smem_to_gmem(staging.at[group], out.at[where])
 
-                    finish(Place(part, row, column, write), sums, *refs)
+                    finish = start(Place(part, row, column, write), *refs)
+                    sums = pl.run_scoped(
+                        lambda ref: multiply(turn, ref), plgpu.ACC((ROWS, columns), jnp.float32)
+                    )
+                    release((turn + 1) * steps - 1)
+                    finish(sums)
 
                 plgpu.wait_smem_to_gmem(0)
 
@@ -163,7 +187,8 @@ class Product:
             plgpu.Barrier(num_arrivals=_CONSUMERS + 1, num_barriers=stages),
             plgpu.Barrier(num_arrivals=_CONSUMERS, num_barriers=stages),
         )
-        kernel.__name__, groups = finish.__name__, {"num_threads": _CONSUMERS + 1, "thread_name": "group"}
+        kernel.__name__ = start.__name__
+        groups: dict[str, Any] = {"num_threads": _CONSUMERS + 1, "thread_name": "group"}
         given = _padded(self.a), _padded(self.b), *inputs
         return launch(kernel, blocks, given, outputs, scratch_types=scratch, **groups)
 
@@ -175,14 +200,17 @@ def product(a: jax.Array, b: jax.Array, dtype: Any = jnp.float32, *, transpose_a
     (rows, columns), (parts, _, across) = both.shape, both.counts
     if parts == 1 and dtype == jnp.bfloat16:
 
-        def product_rounded(place: Place, sums: jax.Array, out: Ref) -> None:
-            place.write(out, sums.astype(dtype))
+        def product_rounded(place: Place, out: Ref) -> Finish:
+            return lambda sums: place.write(out, sums.astype(dtype))
 
         return both.run(product_rounded, (), [both.matrix()])[0][:rows, :columns]
 
-    def product_parts(place: Place, sums: jax.Array, out: Ref) -> None:
-        width = both.tile_columns
-        out[place.part, pl.ds(place.row * ROWS, ROWS), pl.ds(place.column * width, width)] = sums
+    def product_parts(place: Place, out: Ref) -> Finish:
+        def finish(sums: jax.Array) -> None:
+            width = both.tile_columns
+            out[place.part, pl.ds(place.row * ROWS, ROWS), pl.ds(place.column * width, width)] = sums
+
+        return finish
 
     out = jax.ShapeDtypeStruct((parts, both.padded_rows, across * both.tile_columns), jnp.float32)
     return both.run(product_parts, (), [out])[0].sum(axis=0)[:rows, :columns].astype(dtype)
@@ -194,4 +222,6 @@ def _padded(matrix: jax.Array) -> jax.Array:
 
 
 def _multiprocessors() -> int:
-    return getattr(jax.local_devices()[0], "core_count", None) or 132  # an H100's, where there is no GPU to ask
+    return (
+        getattr(jax.local_devices()[0], "core_count", None) or 132
+    )  # an H100's, where there is no GPU to ask

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,14 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jslide.ops.mosaic.launch import Ref, launch
-from jslide.ops.mosaic.product import ROWS, Place, Product
+from jslide.ops.mosaic.product import ROWS, Finish, Place, Product
 from jslide.ops.mosaic.tiles import FLAT, Tile
 from jslide.ops.softmax import NOTHING
 from jslide.ops.sparse import PAD, SparseRows
 
 _WORD = 32  # bits
 _LOG2_E = math.log2(math.e)
+_MASKED = NOTHING * _LOG2_E
 
 
 def bounded_softmax(
@@ -27,15 +29,22 @@ def bounded_softmax(
         return NotImplemented
     logits = Product(hidden, labels, (False, True))
 
-    def exponentials(place: Place, negatives: jax.Array, powers: Ref, sums: Ref) -> None:
-        found = jnp.exp2(negatives * _LOG2_E - bound * _LOG2_E).astype(powers.dtype)
-        place.write(powers, found)
-        sums[place.column, pl.ds(place.row * ROWS, ROWS)] = found.astype(jnp.float32).sum(axis=1)
+    def exponentials(place: Place, powers: Ref, sums: Ref) -> Finish:
+        def finish(negatives: jax.Array) -> None:
+            found = jnp.exp2(negatives).astype(powers.dtype)
+            place.write(powers, found)
+            sums[place.column, pl.ds(place.row * ROWS, ROWS)] = found.astype(jnp.float32).sum(axis=1)
+
+        return finish
 
     outputs = logits.matrix(), _by_tile(logits)
-    powers, sums = _on_negatives(exponentials, logits, offsets, positives, (), outputs)
+    powers, sums = _on_negatives(exponentials, logits, offsets - bound, positives, (), outputs)
     rows, slots = logits.shape
-    return _positive_logits(hidden, labels, offsets, positives), powers[:rows, :slots], sums.sum(axis=0)[:rows]
+    return (
+        _positive_logits(hidden, labels, offsets, positives),
+        powers[:rows, :slots],
+        sums.sum(axis=0)[:rows],
+    )
 
 
 def logsumexp(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows) -> Any:
@@ -44,10 +53,13 @@ def logsumexp(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positive
     logits = Product(hidden, labels, (False, True))
     tile = logits.tile(logits.tile_columns)
 
-    def tile_logsumexp(place: Place, negatives: jax.Array, out: Ref) -> None:
-        top = negatives.max(axis=1)
-        total = jnp.exp(negatives - tile.spread(top)).sum(axis=1)
-        out[place.column, pl.ds(place.row * ROWS, ROWS)] = top + jnp.log(total)
+    def tile_logsumexp(place: Place, out: Ref) -> Finish:
+        def finish(negatives: jax.Array) -> None:
+            top = negatives.max(axis=1)
+            total = jnp.exp2(negatives - tile.spread(top)).sum(axis=1)
+            out[place.column, pl.ds(place.row * ROWS, ROWS)] = top / _LOG2_E + jnp.log(total)
+
+        return finish
 
     (found,) = _on_negatives(tile_logsumexp, logits, offsets, positives, (), [_by_tile(logits)])
     return jax.nn.logsumexp(found, axis=0)[: len(hidden)]
@@ -66,11 +78,15 @@ def softmax(
     logits = Product(hidden, labels, (False, True))
     tile = logits.tile(logits.tile_columns)
 
-    def tile_softmax(place: Place, negatives: jax.Array, totals: Ref, factors: Ref, out: Ref) -> None:
-        total, factor = (tile.spread(tile.load(ref, tile.row_indices(place.row))) for ref in (totals, factors))
-        place.write(out, (jnp.exp(negatives - total) * factor).astype(out.dtype))
+    def tile_softmax(place: Place, totals: Ref, factors: Ref, out: Ref) -> Finish:
+        total, factor = (
+            tile.spread(tile.load(ref, tile.row_indices(place.row))) for ref in (totals, factors)
+        )
+        return lambda negatives: place.write(out, (jnp.exp2(negatives - total) * factor).astype(out.dtype))
 
-    (cells,) = _on_negatives(tile_softmax, logits, offsets, positives, (totals, factors), [logits.matrix()])
+    (cells,) = _on_negatives(
+        tile_softmax, logits, offsets, positives, (totals * _LOG2_E, factors), [logits.matrix()]
+    )
     return cells[: len(hidden), : len(labels)]
 
 
@@ -80,26 +96,34 @@ def _by_tile(logits: Product) -> jax.ShapeDtypeStruct:
 
 
 def _on_negatives(
-    finish: Callable[..., None], logits: Product, offsets: jax.Array, positives: SparseRows, *more: Any
+    start: Callable[..., Finish], logits: Product, offsets: jax.Array, positives: SparseRows, *more: Any
 ) -> Any:
-    """`Product.run`, for tiles of logits that have `NOTHING` for the true labels."""
+    """`Product.run`, for tiles of logits in base 2, which have `NOTHING` for the true labels."""
     columns, (inputs, outputs) = logits.tile_columns, more
     word_tile, tile = logits.tile(_WORD), logits.tile(columns)
 
-    def with_negatives(place: Place, sums: jax.Array, offsets: Ref, words: Ref, *refs: Ref) -> None:
-        rows, count = tile.row_indices(place.row), columns // _WORD
+    def start_negatives(place: Place, offsets: Ref, words: Ref, *refs: Ref) -> Finish:
+        rows, count, finish = tile.row_indices(place.row), columns // _WORD, start(place, *refs)
         found = [tile.load(words, rows, place.column * count + number) for number in range(count)]
-        sums += tile.load_rows(offsets, first=place.column * columns)
-        bits = jax.lax.shift_left(word_tile.spread(jnp.int32(1)), word_tile.column_indices())
-        parts = [
-            word_tile.where(word_tile.spread(word) & bits == 0, sums[:, n * _WORD : (n + 1) * _WORD], NOTHING)
-            for n, word in enumerate(found)
-        ]
-        finish(place, jnp.concatenate(parts, axis=1), *refs)
+        shifts = logits.load_columns(offsets, place)
 
-    with_negatives.__name__ = finish.__name__
-    offsets = jnp.pad(offsets, (0, -len(offsets) % columns), constant_values=NOTHING)
-    return logits.run(with_negatives, (offsets, _as_bits(positives, len(offsets)), *inputs), outputs)
+        def without_positives(values: jax.Array) -> jax.Array:
+            bits = jax.lax.shift_left(word_tile.spread(jnp.int32(1)), word_tile.column_indices())
+            parts = [values[:, first : first + _WORD] for first in range(0, columns, _WORD)]
+            is_negative = [word_tile.spread(word) & bits == 0 for word in found]
+            return jnp.hstack(
+                [word_tile.where(*pair, _MASKED) for pair in zip(is_negative, parts, strict=True)]
+            )
+
+        def finish_negatives(sums: jax.Array) -> None:
+            has_positives = tile.most(functools.reduce(jnp.bitwise_or, found) != 0) > 0
+            finish(jax.lax.cond(has_positives, without_positives, lambda x: x, sums * _LOG2_E + shifts))
+
+        return finish_negatives
+
+    start_negatives.__name__ = start.__name__
+    offsets = jnp.pad(offsets, (0, -len(offsets) % columns), constant_values=NOTHING) * _LOG2_E
+    return logits.run(start_negatives, (offsets, _as_bits(positives, len(offsets)), *inputs), outputs)
 
 
 def _as_bits(positives: SparseRows, slots: int) -> jax.Array:
@@ -115,13 +139,18 @@ def _as_bits(positives: SparseRows, slots: int) -> jax.Array:
     return launch(mark_positives, FLAT.blocks(count), given, changes=[zeros])[0] if count else zeros
 
 
-def _positive_logits(hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows) -> jax.Array:
+def _positive_logits(
+    hidden: jax.Array, labels: jax.Array, offsets: jax.Array, positives: SparseRows
+) -> jax.Array:
     tile, out = Tile.like(labels), jax.ShapeDtypeStruct(positives.ids.shape, jnp.float32)
 
     def positive_logits(hidden: Ref, labels: Ref, offsets: Ref, ids: Ref, rows: Ref, out: Ref) -> None:
         entries = tile.row_indices()
         slot, row = tile.load(ids, entries, other=PAD), tile.load(rows, entries)
-        pair = tile.load_rows(hidden, row).astype(jnp.float32), tile.load_rows(labels, slot).astype(jnp.float32)
+        pair = (
+            tile.load_rows(hidden, row).astype(jnp.float32),
+            tile.load_rows(labels, slot).astype(jnp.float32),
+        )
         tile.store(out, entries, value=tile.load(offsets, slot) + (pair[0] * pair[1]).sum(axis=1))
 
     if not out.size:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -117,10 +119,12 @@ class Tile:
 
     def _evaluate(self, traced: core.ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         """Mosaic has no layout for [rows, 1], so broadcasts are put off until an op needs them."""
-        known = dict(zip((*traced.jaxpr.constvars, *traced.jaxpr.invars), (*traced.consts, *inputs), strict=True))
+        known = dict(
+            zip((*traced.jaxpr.constvars, *traced.jaxpr.invars), (*traced.consts, *inputs), strict=True)
+        )
 
         def read(atom: Any) -> Any:
-            return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else known[atom]
+            return jnp.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else known[atom]
 
         for step in traced.jaxpr.eqns:
             given = list(map(read, step.invars))
@@ -154,11 +158,8 @@ class Tile:
 
     def _access(self, ref: Ref, indices: Sequence[Index], where: Any, columns: int = 0) -> lanes.Access:
         spread = [self.spread(jnp.asarray(index, jnp.int32), 1) for index in indices]
-        mask = spread[0] < ref.shape[0]
-        for index, size in zip(spread[1:-1], ref.shape[1:], strict=False):  # `Access` tests the last
-            mask &= index < size
-        if len(spread) > 1 and not (columns or isinstance(indices[-1], int)):
-            mask &= spread[-1] < ref.shape[-1]
+        inside = (index.astype(jnp.uint32) < size for index, size in zip(spread, ref.shape, strict=True))
+        mask = functools.reduce(operator.and_, inside)  # a negative index is past the end too
         mask = mask if where is True else mask & self.spread(where, 1)
         run = math.gcd(self.run, ref.shape[-1], _ACCESS_BYTES // ref.dtype.itemsize) if columns else 1
         return lanes.Access(ref, spread, mask, self.layout, self.row_lanes, columns, run)

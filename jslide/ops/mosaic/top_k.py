@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from jslide.ops.label_vectors import LabelVectors, logits_at
 from jslide.ops.mosaic.launch import Ref, launch
-from jslide.ops.mosaic.product import ROWS, Place, Product
+from jslide.ops.mosaic.product import ROWS, Finish, Place, Product
 from jslide.ops.mosaic.tiles import Tile
 from jslide.ops.sparse import PAD
 from jslide.ops.top_k import best_of
@@ -24,7 +24,7 @@ _GROUPS = 8  # of a tile. A group is every eighth label, so its maximum needs no
 _SPARE_GROUPS = 3  # for those that bfloat16 ranks too low
 _MOST_SCRATCH = 1 << 27  # numbers: rows go in blocks whose maxima stay below this
 _COPIED_VALUES = 1 << 28  # of a table that the product cannot read in place
-_SELECT_COLUMNS = 1024  # that one warp holds
+_SELECT_COLUMNS = 4096  # that one block holds
 _MOST_SELECTED = 128  # past this, a sort beats taking the maximum again and again
 
 
@@ -32,17 +32,21 @@ def best_labels(
     queries: jax.Array, vectors: LabelVectors, k: int, labels: int | jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     (count, width), rows = vectors.table.shape, len(queries)
-    # The product copies whole blocks of 8 labels. Padding would copy the table, so the rest are all shortlisted.
+    # The product reads whole blocks of 8 labels. Padding would copy the table, so the rest are shortlisted.
     size = whole = count - count % 8
     if vectors.table.dtype != jnp.bfloat16 or width % ROWS:
         size = min(whole, max(_COPIED_VALUES // width // 8, 1) * 8)
 
     def search(queries: jax.Array) -> tuple[jax.Array, jax.Array]:
         def of_chunk(start: jax.Array) -> tuple[jax.Array, jax.Array]:
-            first = jnp.minimum(start, whole - size) if size < whole else 0  # the last chunk overlaps the one before
+            first = (
+                jnp.minimum(start, whole - size) if size < whole else 0
+            )  # the last chunk overlaps the one before
             part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size), vectors)
             ids = _shortlist(queries, part, k, labels - first)
-            last = jnp.broadcast_to(jnp.arange(count - count % 8, count, dtype=jnp.int32), (len(ids), count % 8))
+            last = jnp.broadcast_to(
+                jnp.arange(count - count % 8, count, dtype=jnp.int32), (len(ids), count % 8)
+            )
             ids = jnp.hstack([jnp.where(ids < size, ids + first, PAD), last])
             return ids, logits_at(queries, vectors, ids, labels)
 
@@ -55,7 +59,9 @@ def best_labels(
     block = max(_MOST_SCRATCH // (size // 32 + 128 * (k + _SPARE_GROUPS)) // 128, 1) * 128
     if rows <= block:
         return search(queries)
-    ids, scores = jax.lax.map(search, jnp.pad(queries, ((0, -rows % block), (0, 0))).reshape(-1, block, width))
+    ids, scores = jax.lax.map(
+        search, jnp.pad(queries, ((0, -rows % block), (0, 0))).reshape(-1, block, width)
+    )
     return ids.reshape(-1, k)[:rows], scores.reshape(-1, k)[:rows]
 
 
@@ -64,34 +70,40 @@ def _shortlist(queries: jax.Array, vectors: LabelVectors, k: int, labels: int | 
     table, count = vectors.table.astype(jnp.bfloat16), len(vectors.table)
     logits = Product(queries.astype(jnp.bfloat16), table, (False, True))
     columns, across = logits.tile_columns, logits.counts[2]
-    tile, limit = logits.tile(ROWS), jnp.minimum(jnp.asarray(labels, jnp.int32), count).reshape(1)
-    given = limit, vectors.factors, None if vectors.bias is None else vectors.bias.astype(jnp.float32)
+    tile, limit = logits.tile(columns), jnp.minimum(jnp.asarray(labels, jnp.int32), count).reshape(1)
+    terms = jax.tree.map(lambda x: jnp.pad(x.astype(jnp.float32), (0, across * columns - count)), vectors[1:])
 
-    def group_maxima(place: Place, sums: jax.Array, limit: Ref, factors: Ref, bias: Ref, out: Ref) -> None:
-        start, stop = place.column * columns, limit[0]
+    def group_maxima(
+        place: Place, limit: Ref, factors: Ref, bias: Ref, by_group: Ref, by_tile: Ref
+    ) -> Finish:
+        real, rows = limit[0] - place.column * columns, pl.ds(place.row * ROWS, ROWS)
+        scales = None if factors is None else logits.load_columns(factors, place)
 
-        def part(first: int) -> jax.Array:
-            found = sums[:, first : first + ROWS]
-            found = found if factors is None else found * tile.load_rows(factors, first=start + first)
-            return found if bias is None else found + tile.load_rows(bias, first=start + first)
+        def without_padding(values: jax.Array) -> jax.Array:
+            return tile.where(tile.column_indices() < real, values, -np.inf)
 
-        def maxima(is_cut: bool) -> jax.Array:
-            found = parts
-            if is_cut:
-                own = tile.column_indices()
-                found = [tile.where(own < stop - start - n * ROWS, x, -np.inf) for n, x in enumerate(parts)]
-            return functools.reduce(jnp.maximum, found)
+        def finish(sums: jax.Array) -> None:
+            sums = sums if scales is None else sums * scales
+            sums = sums if bias is None else sums + logits.load_columns(bias, place)
+            sums = jax.lax.cond(real < columns, without_padding, lambda x: x, sums)
+            best = functools.reduce(
+                jnp.maximum, (sums[:, at : at + _GROUPS] for at in range(0, columns, _GROUPS))
+            )
+            by_group[place.column, rows], by_tile[place.column, rows] = best, best.max(axis=1)
 
-        parts = list(map(part, range(0, columns, ROWS)))
-        best = jax.lax.cond(start + columns > stop, lambda: maxima(True), lambda: maxima(False))
-        best = functools.reduce(jnp.maximum, (best[:, at : at + _GROUPS] for at in range(0, ROWS, _GROUPS)))
-        out[pl.ds(place.row * ROWS, ROWS), pl.ds(place.column * _GROUPS, _GROUPS)] = best
+        return finish
 
-    out = jax.ShapeDtypeStruct((logits.padded_rows, across * _GROUPS), jnp.float32)
-    groups, _ = _select(None, logits.run(group_maxima, given, [out])[0], k + _SPARE_GROUPS)
-    groups = groups[: len(queries), :, None]
-    ids = groups // _GROUPS * columns + groups % _GROUPS + jnp.arange(0, columns, _GROUPS, dtype=jnp.int32)[None, None]
-    return jnp.where(groups == PAD, PAD, ids).reshape(len(queries), -1)
+    out = [
+        jax.ShapeDtypeStruct((across, logits.padded_rows, *last), jnp.float32) for last in ((_GROUPS,), ())
+    ]
+    by_group, by_tile = logits.run(group_maxima, (limit, *terms), out)
+    tiles, _ = _select(None, by_tile.T[: len(queries)], k + _SPARE_GROUPS)  # which hold the best groups
+    maxima = by_group.at[tiles, jnp.arange(len(queries))[:, None]].get(mode="fill", fill_value=-np.inf)
+    firsts = tiles[..., None] * columns + jnp.arange(_GROUPS, dtype=jnp.int32)[None, None]
+    firsts = jnp.where(tiles[..., None] == PAD, PAD, firsts).reshape(len(queries), -1)
+    firsts = _select(firsts, maxima.reshape(firsts.shape), k + _SPARE_GROUPS)[0][..., None]
+    members = firsts + jnp.arange(0, columns, _GROUPS, dtype=jnp.int32)[None, None]
+    return jnp.where(firsts == PAD, PAD, members).reshape(len(queries), -1)
 
 
 def _select(ids: jax.Array | None, scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
@@ -126,7 +138,9 @@ def _best_of_each_part(ids: jax.Array | None, scores: jax.Array, k: int) -> Any:
             tile.store(scores_out, row, part * k + rank, value=top)
             return tile.where(own == tile.spread(best), -np.inf, left)
 
-        jax.lax.fori_loop(0, k, take_best, tile.where(columns < size, tile.load_rows(scores, row, first=first), -np.inf))
+        jax.lax.fori_loop(
+            0, k, take_best, tile.where(columns < size, tile.load_rows(scores, row, first=first), -np.inf)
+        )
 
     out = [jax.ShapeDtypeStruct((rows, parts * k), dtype) for dtype in (jnp.int32, jnp.float32)]
     return launch(select_best, tile.blocks(rows * parts), (ids, scores), out)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jslide.ops.embedding import Terms
-from jslide.ops.mosaic.embedding import blocks_for, for_each_sum
+from jslide.ops.mosaic.embedding import with_sums
 from jslide.ops.mosaic.launch import Ref, launch
 from jslide.ops.mosaic.tiles import Tile
 from jslide.ops.sparse import PAD
@@ -29,7 +29,7 @@ def update_rows(
     tile = Tile.of(width) if isinstance(gradient, Terms) else Tile.like(arrays[0])
 
     def update_rows(ids: Ref, gradient: Any, scalars: list[Ref], *refs: Ref) -> None:
-        def update(_: jax.Array, chosen: jax.Array, sums: Callable[[], jax.Array]) -> None:
+        def update(chosen: jax.Array, sums: Callable[[], jax.Array]) -> None:
             is_wide = [ref.shape[1] == width for ref in refs]
             old = [
                 tile.load_rows(ref, chosen) if wide else tile.load(ref, chosen, 0)
@@ -44,13 +44,13 @@ def update_rows(
                     tile.store(ref, chosen, 0, value=rows)
 
         if isinstance(gradient, Terms):
-            for_each_sum(tile, ids, gradient, update)
+            with_sums(tile, ids, gradient, update)
             return
         slots = tile.row_indices()
         chosen, values = tile.load(ids, slots, other=PAD), tile.load_rows(gradient, slots)
-        pl.when(tile.most(chosen != PAD) > 0)(lambda: update(slots, chosen, lambda: values))
+        pl.when(tile.most(chosen != PAD) > 0)(lambda: update(chosen, lambda: values))
 
     if not len(ids):
         return arrays
-    blocks = blocks_for(tile, gradient) if isinstance(gradient, Terms) else tile.blocks(len(ids))
+    blocks = tile.blocks(len(ids))
     return launch(update_rows, blocks, (ids, gradient, [scalar[None] for scalar in scalars]), changes=arrays)
