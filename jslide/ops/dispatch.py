@@ -24,7 +24,7 @@ _MOSAIC = {
     "gather_rows": "gather:gather_rows",
     "gradient_by_id": "embedding:gradient_by_id",
     "minhash_codes": "hashing:minhash_codes",
-    "sign_codes": "hashing:sign_codes",
+    "sign_codes": "signs:sign_codes",
     "update_rows": "update:update_rows",
     "wta_codes": "hashing:wta_codes",
 }

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -29,3 +30,18 @@ def test_lowers_for_cuda(lower_for_cuda):
         lower_for_cuda(lambda v, p: (sign_codes(v, p, 15, v[0]), sign_codes(v, p, 3, None)), vectors, planes)
         == 2
     )
+
+
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_a_large_table_gets_the_codes_of_its_rows(backend, is_centred, monkeypatch):
+    if backend.endswith("mosaic"):
+        monkeypatch.setattr("jslide.ops.mosaic.signs._MOST_TERMS", 1)
+    rng = np.random.default_rng(0)
+    table, planes = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in ((139, 128), (128, 3 * 7)))
+    centre = np.float32(rng.normal(size=128) / 20 * is_centred)
+    units = np.float32(table) / np.linalg.norm(np.float32(table), axis=1, keepdims=True)
+    bits = ((units - centre) @ np.float32(planes) > 0).reshape(139, 3, 7)
+    found = jax.jit(lambda table: sign_codes(table, jnp.asarray(planes), 7, centre if is_centred else None))(
+        table
+    )
+    np.testing.assert_array_equal(found, (bits << np.arange(7)).sum(axis=2))

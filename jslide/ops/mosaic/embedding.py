@@ -15,7 +15,7 @@ from jslide.ops.mosaic.launch import Ref, block_index, launch
 from jslide.ops.mosaic.tiles import Tile
 from jslide.ops.sparse import PAD, SparseRows
 
-_BAG_BYTES, _REPEAT_BYTES = 192, 128  # that a lane has in flight. More take registers from other blocks
+_IN_FLIGHT_BYTES = 128  # that a lane has in flight. More take registers from other blocks
 
 Entries = list[tuple[jax.Array, jax.Array]]  # for each of a few tiles, an id and a factor for each row
 
@@ -49,11 +49,11 @@ class _Bag(NamedTuple):
 
         return jax.lax.fori_loop(0, steps, add_step, (total, first))[0]
 
-    def sum(self, total: jax.Array, start: jax.Array, stop: jax.Array, lane_bytes: int) -> jax.Array:
+    def sum(self, total: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:
         """Of the rows of `total` and the entries from `start` up to `stop`, in every row of the tile."""
         tile = self.tile
         tile_bytes = tile.columns // tile.row_lanes * self.table.dtype.itemsize
-        tiles = min(max(lane_bytes // tile_bytes, 1), pl.cdiv(96, tile.rows))
+        tiles = min(max(_IN_FLIGHT_BYTES // tile_bytes, 1), pl.cdiv(96, tile.rows))
 
         def of_step(step: Any) -> Entries:
             return self.entries([start + tile.row_indices(step * tiles + n) for n in range(tiles)], stop)
@@ -67,7 +67,7 @@ def embed(table: jax.Array, rows: SparseRows) -> jax.Array:
 
     def embedding_bag(table: Ref, ids: Ref, values: Ref, offsets: Ref, out: Ref) -> None:
         row = block_index()
-        total = _Bag(tile, table, ids, values).sum(tile.zeros(), offsets[row], offsets[row + 1], _BAG_BYTES)
+        total = _Bag(tile, table, ids, values).sum(tile.zeros(), offsets[row], offsets[row + 1])
         tile.store_rows(out, row, value=total, where=tile.row_indices(0) == 0)
 
     if not (rows.ids.size and rows.row_count):
@@ -120,6 +120,6 @@ def with_sums(tile: Tile, ids: Ref, terms: Any, use: Callable[..., None]) -> Non
             return more.add(first, entries, of_step, jax.lax.div(tile.most(stop - start) + 1, 2))
 
         is_frequent = bounds[1] - bounds[0] > most_repeats(tile)
-        return jax.lax.cond(is_frequent, lambda: more.sum(first, *bounds, _REPEAT_BYTES), each_in_its_row)
+        return jax.lax.cond(is_frequent, lambda: more.sum(first, *bounds), each_in_its_row)
 
     pl.when(first_id != PAD)(lambda: use(chosen, sums))

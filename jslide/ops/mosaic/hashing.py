@@ -1,4 +1,4 @@
-"""SimHash, winner-take-all and MinHash codes. A row of a tile is one vector's code in one table."""
+"""Winner-take-all and MinHash codes. A row of a tile is one vector's code in one table."""
 
 from __future__ import annotations
 
@@ -14,38 +14,8 @@ from jslide.ops.mosaic.tiles import FLAT, Tile
 from jslide.ops.mosaic.top_k import best_distinct
 from jslide.ops.noise import mix
 
-_MOST_TERMS = 1 << 27  # of all projections. More are sooner done by XLA's product, in several kernels
-_PLANE_VALUES = 256  # that a lane loads before it uses the first
 _MOST_CODES = 1 << 30  # that one launch numbers
 _UNROLLED = 16  # bins up to this size issue all their loads at once
-
-
-def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.Array | None) -> Any:
-    if not 0 < len(vectors) * planes.size <= _MOST_TERMS:
-        return NotImplemented
-    tile, tables = Tile.of(len(planes), longest_run=8), planes.shape[1] // digits
-
-    def simhash(vectors: Ref, planes: Ref, centre: Ref | None, codes: Ref) -> None:
-        row, table = _row_and_table(tile, tables)
-        given = tile.load_rows(vectors, row).astype(jnp.float32)
-        offset = None if centre is None else tile.load_rows(centre)
-        at_once = max(_PLANE_VALUES * tile.row_lanes // tile.columns, 1)
-
-        def normals(first: int) -> list[jax.Array]:
-            own = range(first, min(first + at_once, digits))
-            return [tile.load_rows(planes, table * digits + digit) for digit in own]
-
-        found, vector = normals(0), given.astype(jnp.bfloat16).astype(jnp.float32)
-        if offset is not None:
-            vector -= tile.spread(jnp.sqrt((given * given).sum(axis=1))) * offset
-        code = tile.spread(jnp.int32(0), 1)
-        for first in range(0, digits, at_once):
-            for digit, normal in enumerate(normals(first) if first else found, first):
-                code += tile.where((vector * normal.astype(jnp.float32)).sum(axis=1) > 0, 1 << digit, 0)
-        tile.store(codes, row, table, value=code)
-
-    given = vectors, planes.astype(jnp.bfloat16).T, None if centre is None else centre.astype(jnp.float32)
-    return _codes(simhash, tile, given, tables)
 
 
 def wta_codes(
@@ -60,7 +30,7 @@ def wta_codes(
     bin_size, tables = units.shape[0], units.shape[1] // digits
 
     def winner_take_all(vectors: Ref, units: Ref, donors: Ref | None, codes: Ref) -> None:
-        (row, table), zeros = _row_and_table(FLAT, tables), FLAT.spread(jnp.int32(0), 1)
+        (row, table), zeros = row_and_table(FLAT, tables), FLAT.spread(jnp.int32(0), 1)
 
         def winner(bins: jax.Array) -> jax.Array:
             """-1 for a bin of zeros, if there are donors."""
@@ -91,7 +61,7 @@ def wta_codes(
         FLAT.store(codes, row, table, value=jax.lax.fori_loop(0, digits, add_digit, zeros))
 
     def hash_rows(rows: jax.Array) -> jax.Array:
-        return _codes(winner_take_all, FLAT, (rows, units, donors), tables)
+        return launch_codes(winner_take_all, FLAT, (rows, units, donors), tables)
 
     if centre is None and 0 < len(vectors) * tables <= _MOST_CODES:
         return hash_rows(vectors)
@@ -104,7 +74,7 @@ def minhash_codes(
     (digits, tables), lowest = seeds.shape, np.finfo(np.float32).min
 
     def minhash(top_units: Ref, seeds: Ref, codes: Ref) -> None:
-        row, table = _row_and_table(FLAT, tables)
+        row, table = row_and_table(FLAT, tables)
         units = [FLAT.load(top_units, row, rank).astype(jnp.uint32) for rank in range(top)]
 
         def add_digit(digit: jax.Array, code: jax.Array) -> jax.Array:
@@ -119,15 +89,15 @@ def minhash_codes(
 
     def hash_rows(rows: jax.Array) -> jax.Array:
         top_units, _ = best_distinct(None, jnp.where(rows > lowest, rows, lowest), top)
-        return _codes(minhash, FLAT, (top_units, seeds), tables)
+        return launch_codes(minhash, FLAT, (top_units, seeds), tables)
 
     return hash_in_chunks(hash_rows, vectors, centre, tables)
 
 
-def _row_and_table(tile: Tile, tables: int) -> tuple[jax.Array, jax.Array]:
+def row_and_table(tile: Tile, tables: int) -> tuple[jax.Array, jax.Array]:
     return jax.lax.div(tile.row_indices(), tables), jax.lax.rem(tile.row_indices(), tables)
 
 
-def _codes(kernel: Any, tile: Tile, given: tuple[Any, ...], tables: int) -> jax.Array:
+def launch_codes(kernel: Any, tile: Tile, given: tuple[Any, ...], tables: int) -> jax.Array:
     out = jax.ShapeDtypeStruct((len(given[0]), tables), jnp.int32)
     return launch(kernel, tile.blocks(out.size), given, [out])[0]

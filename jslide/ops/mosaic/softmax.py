@@ -31,7 +31,8 @@ def bounded_softmax(
 
     def exponentials(place: Place, powers: Ref, sums: Ref) -> Finish:
         def finish(negatives: jax.Array) -> None:
-            found = jnp.exp2(negatives).astype(powers.dtype)
+            # Without the barrier they are rounded one at a time, by the unit that does the exponentials.
+            found = jax.lax.optimization_barrier(jnp.exp2(negatives).astype(powers.dtype))
             place.write(powers, found)
             sums[place.column, pl.ds(place.row * ROWS, ROWS)] = found.astype(jnp.float32).sum(axis=1)
 
