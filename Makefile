@@ -1,12 +1,13 @@
 # PYTHON makes the environment; everything else runs inside it.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The extra for `make demo`: CUDA 12 JAX where there is an NVIDIA card. Or set it: EXTRA=cuda13, EXTRA=cpu.
 EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda12 || echo cpu)
 DEMO := data/synthetic
 
-.PHONY: demo test test-slow test-network lint test-versions
+.PHONY: demo test test-slow test-network test-mosaic lint test-versions
 
 demo: $(VENV)/installed-$(EXTRA)
 	$(BIN)/python -m jslide.data.synthetic $(DEMO)
@@ -26,8 +27,12 @@ test-slow: $(VENV)/installed-dev
 test-network: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -m network tests/encoders tests/serving
 
-# The tests, with the lowest versions that pyproject.toml allows, and then the newest, which need Python 3.12.
-NEWEST_PYTHON ?= python3.12
+# Mosaic's kernels, interpreted and lowered for CUDA. Their JAX needs Python 3.12, so they get an environment of their own.
+test-mosaic:
+	$(MAKE) PYTHON=$(NEWEST_PYTHON) VENV=$(VENV)-mosaic $(VENV)-mosaic/installed-dev
+	PYTHONDONTWRITEBYTECODE= $(VENV)-mosaic/bin/python -m pytest -n 2 -k mosaic
+
+# The tests, with the lowest versions that pyproject.toml allows, and then the newest.
 test-versions: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --disable-pip-version-check uv
 	$(BIN)/uv venv --clear --python $(BIN)/python $(VENV)-lowest
