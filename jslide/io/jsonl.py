@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jslide.errors import DataError
@@ -29,19 +29,29 @@ _REMEDY = "Write one whole object on each line, or one array of objects."
 
 
 def read_json(file: TextFile, options: ReadOptions, labelled: bool) -> Iterator[Cells]:
-    """A record may leave keys out, so any block may be the first to have one."""
+    blocks = _objects(file, None if labelled else (*options.text_columns, "text")[0])
+    return object_cells(blocks, file.name, options, labelled)
+
+
+def object_cells(
+    blocks: Iterable[tuple[list[dict[str, Any]], list[int]]],
+    source: str,
+    options: ReadOptions,
+    labelled: bool,
+) -> Iterator[Cells]:
+    """From objects and their lines. A record may leave keys out, so any block may be the first to have one."""
     spellings: dict[str, list[str]] = {}  # of each key so far, by its folded form
     columns, first_line = None, 1
-    for objects, lines in _objects(file, None if labelled else (*options.text_columns, "text")[0]):
+    for objects, lines in blocks:
         new = _new_keys(objects, spellings, options)
         if columns is None:
             first_line, trained, options = lines[0], options.text_columns, without_absent(new, options)
-            columns = _first_columns(new, options, labelled, file.name, first_line)
+            columns = _first_columns(new, options, labelled, source, first_line)
             wanted = set() if options.text_columns else TEXT_NAMES | set(map(fold, trained))
         elif labelled and not options.label_column:  # refuses a second key that could hold the labels
             for key in (key for key in new if fold(key) in LABEL_NAMES and key not in columns.used):
                 line = next(line for line, record in zip(lines, objects, strict=True) if key in record)
-                named_columns([*columns.used, key], options, labelled, file.name, line)
+                named_columns([*columns.used, key], options, labelled, source, line)
         taken = set(map(fold, (*columns.used, options.id_column or "")))
         late = [key for key in new if fold(key) in wanted and fold(key) not in taken]
         columns = columns._replace(text=(*columns.text, *late))
@@ -50,12 +60,12 @@ def read_json(file: TextFile, options: ReadOptions, labelled: bool) -> Iterator[
             for name in columns.used
         }
         yield Cells(
-            columns, {name: _cells(objects, keys[name]) for name in keys}, len(objects), file.name, lines
+            columns, {name: _cells(objects, keys[name]) for name in keys}, len(objects), source, lines
         )
     if columns and labelled:
-        check_present([keys[0] for keys in spellings.values()], options, file.name, first_line)
+        check_present([keys[0] for keys in spellings.values()], options, source, first_line)
     elif columns and (absent := [name for name in columns.used if fold(name) not in spellings]):
-        logger.warning(f"{file.name}: no record has {absent}, so they count as missing.")
+        logger.warning(f"{source}: no record has {absent}, so they count as missing.")
 
 
 def _new_keys(
