@@ -12,8 +12,11 @@ from pathlib import Path
 
 from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax
+from jslide.components.pretrained.bert_weights import in_floats
 from jslide.components.pretrained.encoder import PretrainedEncoder
 from jslide.components.pretrained.files import write_sentence_transformer
+from jslide.components.pretrained.forward import Architecture
+from jslide.components.pretrained.graph import build_graph
 from jslide.data.sources import read_labelled
 from jslide.errors import InputError
 from jslide.io.atomic import write_file
@@ -47,15 +50,18 @@ def main(argv: list[str] | None = None) -> None:
     instead(
         "--compact",
         action="store_true",
-        help="write a model with 8-bit tables instead, and print its size as JSON",
+        help="write a model with 8-bit weights instead, and print its size as JSON",
     )
     parser.add_argument(
         "--test", metavar="FILE", help="with --compact: labelled rows, to score both models on"
     )
+    parser.add_argument("--onnx", action="store_true", help="with --encoder: add model.onnx, for any runtime")
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
     arguments = parser.parse_args(argv)
     if arguments.test and not arguments.compact:
         parser.error("--test goes with --compact. To score a model, use python -m jslide.evaluate.")
+    if arguments.onnx and not arguments.encoder:
+        parser.error("--onnx goes with --encoder.")
     export = (
         _export_compact if arguments.compact else _export_encoder if arguments.encoder else _export_vectors
     )
@@ -90,7 +96,9 @@ def _export_encoder(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.model} has no pretrained encoder. Train one with --set encoder=NAME.")
     if arguments.overwrite:
         raise InputError("--encoder replaces no folder. Leave --overwrite out, and name a new one.")
-    write_sentence_transformer(arguments.out, encoder.pretrained())
+    shape, weights = Architecture.of(encoder.config), in_floats(encoder.weights)
+    graph = build_graph(shape, weights, encoder.words) if arguments.onnx else None
+    write_sentence_transformer(arguments.out, encoder.pretrained(), graph)
     logger.info(f"Wrote the encoder to {arguments.out}")
 
 

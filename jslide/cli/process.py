@@ -44,6 +44,7 @@ def run_command(main: Callable[[], None]) -> NoReturn:
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
     _quiet_orbax()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report to its maker
     # Importing and tracing leave little garbage. This and the freeze below save a tenth of a small run.
     gc.set_threshold(100_000, 20, 100)
     # NumPy's threads run beside imports and tracing, and wait this long for the GIL after each call.

@@ -61,8 +61,8 @@ class Explanation(NamedTuple):
 class Model:
     """A trained model, from `jslide.load` or `SlideClassifier.model_`. Threads may share one.
 
-    On a CPU, a sparse model predicts with NumPy alone, and a process that holds one may fork. With a
-    pretrained encoder, an accelerator or several devices, it needs JAX.
+    On a CPU it predicts with NumPy, and ONNX Runtime for any pretrained encoder, and a process that holds one
+    may fork. With an accelerator or several devices, it needs JAX.
 
     Attributes:
         schema: What its feature and label ids mean.
@@ -406,7 +406,7 @@ class Model:
             search: As for `predict`. "tables" builds any index that the model lacks, which `save` then keeps.
         """
         check_search(search)
-        is_compiled = self._runtime.in_jax(search) or "pretrained" in self.components
+        is_compiled = self._runtime.in_jax(search)
         ks = {min(4**power - 1, check_count("k", k)) for power in range(1, 16)}
         for given in sample_rows(self.schema, check_count("rows", rows), is_compiled):
             for each in ks:
@@ -427,7 +427,7 @@ class Model:
         Args:
             search: As for `predict`.
         """
-        return "pretrained" in self.components or self._runtime.in_jax(search)
+        return self._runtime.in_jax(search)
 
     def _indexed(self) -> dict[str, Component]:
         """The components, with any index that was built since."""

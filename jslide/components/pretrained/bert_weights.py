@@ -14,56 +14,107 @@ from typing import Any
 
 import numpy as np
 
+from jslide.components.pretrained.forward import Architecture
 from jslide.components.pretrained.hub import ModelFiles, import_extra
 
-_EMBEDDINGS = {
-    "words": "embeddings.word_embeddings.weight",
-    "positions": "embeddings.position_embeddings.weight",
-    "token_types": "embeddings.token_type_embeddings.weight",
-    "input_norm_scale": "embeddings.LayerNorm.weight",
-    "input_norm_bias": "embeddings.LayerNorm.bias",
+KERNEL_SCALES = "_kernel_scales"  # ends the name of the [layers, outputs] factors of a kernel in 8 bits
+
+# A checkpoint's name for each of our modules. {n} is the layer's number.
+_BERT = {
+    "words": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "input_norm": "embeddings.LayerNorm",
+    "qkv": " ".join(f"encoder.layer.{{n}}.attention.self.{part}" for part in ("query", "key", "value")),
+    "attention": "encoder.layer.{n}.attention.output.dense",
+    "attention_norm": "encoder.layer.{n}.attention.output.LayerNorm",
+    "up": "encoder.layer.{n}.intermediate.dense",
+    "down": "encoder.layer.{n}.output.dense",
+    "output_norm": "encoder.layer.{n}.output.LayerNorm",
 }
-# The modules of a layer: ours, BERT's, and DistilBERT's.
-_MODULES = {
-    "qkv": (
-        "attention.self.query attention.self.key attention.self.value",
-        "attention.q_lin attention.k_lin attention.v_lin",
-    ),
-    "attention": ("attention.output.dense", "attention.out_lin"),
-    "attention_norm": ("attention.output.LayerNorm", "sa_layer_norm"),
-    "up": ("intermediate.dense", "ffn.lin1"),
-    "down": ("output.dense", "ffn.lin2"),
-    "output_norm": ("output.LayerNorm", "output_layer_norm"),
+_UNLIKE_BERT = {
+    "distilbert": {
+        "qkv": " ".join(f"transformer.layer.{{n}}.attention.{part}_lin" for part in "qkv"),
+        "attention": "transformer.layer.{n}.attention.out_lin",
+        "attention_norm": "transformer.layer.{n}.sa_layer_norm",
+        "up": "transformer.layer.{n}.ffn.lin1",
+        "down": "transformer.layer.{n}.ffn.lin2",
+        "output_norm": "transformer.layer.{n}.output_layer_norm",
+    },
+    "mpnet": {
+        "distances": "encoder.relative_attention_bias",
+        "qkv": " ".join(f"encoder.layer.{{n}}.attention.attn.{part}" for part in "qkv"),
+        "attention": "encoder.layer.{n}.attention.attn.o",
+        "attention_norm": "encoder.layer.{n}.attention.LayerNorm",
+    },
+    "modernbert": {
+        "words": "embeddings.tok_embeddings",
+        "input_norm": "embeddings.norm",
+        "qkv": "layers.{n}.attn.Wqkv",
+        "attention": "layers.{n}.attn.Wo",
+        "attention_norm": "layers.{n}.mlp_norm",
+        "up": "layers.{n}.mlp.Wi",
+        "down": "layers.{n}.mlp.Wo",
+        "output_norm": "{next_norm}",
+    },
 }
-_TASK_PREFIX = re.compile(r"^(bert|distilbert|roberta)\.")
+_TASK_PREFIX = re.compile(r"^(bert|distilbert|roberta|mpnet|model)\.")
+
+Shapes = dict[str, tuple[int, ...]]
 
 
-def embedding_shapes(width: int, positions: int, token_types: int) -> dict[str, tuple[int, ...]]:
+def embedding_shapes(shape: Architecture) -> Shapes:
     """Of the arrays before the first layer, but for the words'."""
-    shapes = {"positions": (positions, width), "input_norm_scale": (width,), "input_norm_bias": (width,)}
-    return shapes | ({"token_types": (token_types, width)} if token_types else {})
+    width = shape.width
+    if shape.is_modern:
+        return {"input_norm_scale": (width,)}
+    shapes: Shapes = {
+        "positions": (shape.positions, width),
+        "input_norm_scale": (width,),
+        "input_norm_bias": (width,),
+        "token_types": (shape.token_types, width),
+        "distances": (shape.distance_buckets, shape.heads),
+    }
+    return {name: sizes for name, sizes in shapes.items() if all(sizes)}
 
 
-def layer_shapes(width: int, inner_width: int, layers: int) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
+def layer_shapes(shape: Architecture) -> Shapes:
+    width, layers, shapes = shape.width, shape.layers, Shapes()
     for name, inputs, outputs in (
         ("qkv", width, 3 * width),
         ("attention", width, width),
-        ("up", width, inner_width),
-        ("down", inner_width, width),
+        ("up", width, shape.inner_width * (2 if shape.is_modern else 1)),
+        ("down", shape.inner_width, width),
     ):
         shapes |= {f"{name}_kernel": (layers, inputs, outputs), f"{name}_bias": (layers, outputs)}
     for name in ("attention_norm", "output_norm"):
         shapes |= {f"{name}_scale": (layers, width), f"{name}_bias": (layers, width)}
-    return shapes
+    return {name: sizes for name, sizes in shapes.items() if not (shape.is_modern and name.endswith("_bias"))}
 
 
-def weight_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    return (
-        {"words": (config["vocabulary"], config["width"])}
-        | embedding_shapes(config["width"], config["positions"], config["token_types"])
-        | layer_shapes(config["width"], config["inner_width"], config["layers"])
-    )
+def weight_shapes(config: Mapping[str, Any]) -> Shapes:
+    shape = Architecture.of(config)
+    return {"words": (shape.vocabulary, shape.width)} | embedding_shapes(shape) | layer_shapes(shape)
+
+
+def in_8_bits(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With each kernel rounded, by a scale for each of its outputs."""
+    result = dict(weights)
+    for name, kernel in weights.items():
+        if name.endswith("_kernel") and kernel.dtype != np.int8:
+            scales = np.abs(kernel).max(axis=1) / 127
+            result[name] = np.rint(kernel / np.where(scales > 0, scales, 1)[:, None]).astype(np.int8)
+            result[name.removesuffix("_kernel") + KERNEL_SCALES] = scales
+    return result
+
+
+def in_floats(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    result = dict(weights)
+    for name in weights:
+        if name.endswith(KERNEL_SCALES):
+            kernel = name.removesuffix(KERNEL_SCALES) + "_kernel"
+            result[kernel] = weights[kernel] * result.pop(name)[:, None]
+    return result
 
 
 def read_weights(files: ModelFiles, names: list[str], config: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -101,13 +152,14 @@ def _plain_name(key: str) -> str:
 
 def _views(weights: Mapping[str, np.ndarray], config: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     """Each array of a checkpoint, as a view of ours."""
-    distilled = config["architecture"] == "distilbert"
+    names = _BERT | _UNLIKE_BERT.get(config["architecture"], {})
     for name, stacked in weights.items():
-        if name in _EMBEDDINGS:
-            yield _EMBEDDINGS[name], stacked
+        module = re.sub("_(kernel|scale|bias)$", "", name)
+        theirs, ending = names[module].split(), "bias" if name.endswith("_bias") else "weight"
+        if "{" not in theirs[0]:
+            yield f"{theirs[0]}.{ending}", stacked
             continue
-        module, _, role = name.rpartition("_")
-        theirs, ending = _MODULES[module][distilled].split(), "bias" if role == "bias" else "weight"
-        for layer, array in enumerate(stacked):
+        for n, array in enumerate(stacked):
+            next_norm = f"layers.{n + 1}.attn_norm" if n + 1 < len(stacked) else "final_norm"
             for part, view in zip(theirs, np.split(array.T, len(theirs)), strict=True):
-                yield f"{'transformer' if distilled else 'encoder'}.layer.{layer}.{part}.{ending}", view
+                yield f"{part.format(n=n, next_norm=next_norm)}.{ending}", view

@@ -1,4 +1,4 @@
-"""Runs a transformer over texts, in batches of like length and of few shapes."""
+"""Runs a transformer over texts in JAX, in batches of like length and of few shapes."""
 
 from __future__ import annotations
 
@@ -22,18 +22,17 @@ from jslide.ops.packing import constrain
 from jslide.ops.sparse import SparseRows
 from jslide.scoring.batching import as_sparse_rows, rounded
 from jslide.scoring.jax_ops import JaxOps
-from jslide.scoring.ops import Ops
 
 # The shortest padded row, the step to the next, a batch's padded tokens, and its real ones. A GPU is slow to
 # compile, and its attention skips padding.
 _CPU_SHAPES, _GPU_SHAPES = (16, 2, 1 << 11, 1 << 11), (32, 4, 1 << 17, 1 << 16)
+_LONG_ROW = 512  # beyond it a batch has fewer slots, as padded attention takes memory by a row's square
 
 
 def embed_with(
-    pretrained: Callable[[], Pretrained], placed: dict[Any, Transformer], ops: Ops, tokens: csr_matrix
+    pretrained: Callable[[], Pretrained], placed: dict[Any, Transformer], ops: JaxOps, tokens: csr_matrix
 ) -> np.ndarray:
     """`embed`, on the devices of `ops`. `placed` keeps the transformer for the next call."""
-    ops = ops if isinstance(ops, JaxOps) else JaxOps.on(1, "auto")
     with ops.running():
         if (mesh := ops.shards.mesh) not in placed:
             placed[mesh] = Transformer.of(*pretrained()[:2], mesh)
@@ -53,8 +52,8 @@ def embed(transformer: Transformer, tokens: csr_matrix) -> np.ndarray:
             result[rows] = np.asarray(vectors)[: len(rows)]
 
     while left.any():
-        longest, group = min(length, transformer.max_tokens), np.flatnonzero(left & (lengths <= length))
-        size = min(rounded(len(lengths), 1), max(slots // longest, 1))
+        longest, group = min(length, transformer.shape.max_tokens), np.flatnonzero(left & (lengths <= length))
+        size = min(rounded(len(lengths), 1), max(slots * min(longest, _LONG_ROW) // longest**2, 1))
         capacity = max(min(size * longest, budget), longest)
         for start, stop in itertools.pairwise(cut_batches([offsets_of(lengths[group])], [capacity], size)):
             rows = group[start:stop]

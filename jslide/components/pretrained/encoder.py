@@ -11,14 +11,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from jslide.components.pretrained.bert_weights import in_8_bits, in_floats
 from jslide.components.pretrained.files import Pretrained
-from jslide.components.pretrained.tokens import tokenizer_of
+from jslide.components.pretrained.forward import Architecture
+from jslide.components.pretrained.session import Session
+from jslide.components.pretrained.tokens import Tokenizer, tokenizer_of
 from jslide.errors import DataError
 from jslide.io.matrices import unit
 from jslide.scoring.arrays import Array, LabelTable, Padded, Table
 from jslide.scoring.change import Change
 from jslide.scoring.component import Batch, Encoder, Evidence, Rows
-from jslide.scoring.hardware import note_jax_started
 from jslide.scoring.numpy_ops import NumpyOps
 from jslide.scoring.ops import HostInputs, Ops
 
@@ -34,7 +36,7 @@ class PretrainedEncoder(Encoder):
 
     config: dict[str, Any]  # this and the rest are as in `Pretrained`
     words: Table
-    weights: dict[str, Array]  # but for the words
+    weights: dict[str, Array]  # but for the words, and with the kernels in floats or in 8 bits
     tokenizer: Array  # UTF-8
 
     @classmethod
@@ -50,14 +52,14 @@ class PretrainedEncoder(Encoder):
         )
 
     def pretrained(self) -> Pretrained:
-        return self._described._replace(weights={"words": self.words.rows(), **self.weights})
+        return self._described._replace(weights={"words": self.words.rows(), **in_floats(self.weights)})
 
     def read(self, rows: Rows) -> HostInputs:
         if rows.given.texts is None:
             raise DataError(
                 "the model has a pretrained encoder, so it takes texts or a table, and no matrix."
             )
-        return {"vectors": self._embed(tokenizer_of(self._described).encode(rows.given.texts)[0], rows.ops)}
+        return {"vectors": self._embed(self._tokenizer.encode(rows.given.texts)[0], rows.ops)}
 
     def encode(self, ops: Ops, features: Padded, inputs: Mapping[str, Any]) -> Array:
         return inputs["vectors"]
@@ -83,16 +85,25 @@ class PretrainedEncoder(Encoder):
         return self.with_labels(change, self._embed(tokens, NumpyOps()))
 
     def compact(self) -> Self:
-        return replace(super().compact(), words=self.words.in_8_bits())
+        return replace(super().compact(), words=self.words.in_8_bits(), weights=in_8_bits(self.weights))
 
     def _embed(self, tokens: csr_matrix, ops: Ops) -> Array:
-        note_jax_started()
+        if isinstance(ops, NumpyOps):
+            return self._session.embed(tokens)
         embedding = importlib.import_module("jslide.components.pretrained.embedding")
         return embedding.embed_with(self.pretrained, self._transformers, ops, tokens)
 
     @functools.cached_property
     def _described(self) -> Pretrained:
         return Pretrained(self.config, {}, self.tokenizer.tobytes().decode())
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return tokenizer_of(self._described)
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        return Session(Architecture.of(self.config), self.words, self.weights)
 
     @functools.cached_property
     def _transformers(self) -> dict[Any, Any]:

@@ -21,6 +21,8 @@ _CLASSES = {
     "distilbert": "DistilBertModel",
     "roberta": "RobertaModel",
     "xlm-roberta": "XLMRobertaModel",
+    "mpnet": "MPNetModel",
+    "modernbert": "ModernBertModel",
 }
 # Ours, BERT's, and DistilBERT's.
 _SIZES = {
@@ -38,16 +40,17 @@ _POOLING_FLAGS = {
     "pooling_mode_max_tokens": "max",
 }
 _KEPT_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json")
+_MOST_ONNX_BYTES = 2e9  # in one file
+_MPNET_BUCKETS = 32  # transformers uses so many, whatever the config says
 
 
 class Pretrained(NamedTuple):
     """A text encoder, on the host.
 
     Attributes:
-        config: What JSON holds. The network: architecture, vocabulary, width, inner_width, layers, heads,
-            positions, position_offset, token_types, activation, norm_eps, pooling and normalize. Its texts:
-            max_tokens (the model's own cut-off), query_prefix, label_prefix and lower_case. And files: the
-            original JSON that an export needs.
+        config: What JSON holds. The network: the name of its architecture, the fields of `Architecture`, and
+            normalize. Its texts: query_prefix, label_prefix and lower_case. And files: the original JSON that
+            an export needs.
         weights: As `jslide.components.pretrained.bert_weights` lays them out.
         tokenizer: The text of its tokenizer.json.
     """
@@ -63,7 +66,7 @@ def check_pretrained(name_or_folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_pretrained(name_or_folder: str | os.PathLike[str]) -> Pretrained:
-    """Reads a BERT, DistilBERT, RoBERTa or XLM-R model, from a folder or by its name on Hugging Face."""
+    """Reads a model from a folder or by its name on Hugging Face."""
     files, config, tokenizer_file, weight_files = _inspect(name_or_folder)
     path = files.path(tokenizer_file)
     try:
@@ -76,8 +79,13 @@ def read_pretrained(name_or_folder: str | os.PathLike[str]) -> Pretrained:
     return Pretrained(config, read_weights(files, weight_files, config), tokenizer)
 
 
-def write_sentence_transformer(folder: str | os.PathLike[str], pretrained: Pretrained) -> None:
-    """Writes a model that sentence-transformers loads, whole or not at all, into a new or empty folder."""
+def write_sentence_transformer(
+    folder: str | os.PathLike[str], pretrained: Pretrained, graph: Any = None
+) -> None:
+    """Writes a model that sentence-transformers loads, whole or not at all, into a new or empty folder.
+
+    An ONNX `graph` goes beside it.
+    """
     target = Path(folder).resolve()
     try:
         if target.exists() and (target.is_file() or any(target.iterdir())):
@@ -88,6 +96,11 @@ def write_sentence_transformer(folder: str | os.PathLike[str], pretrained: Pretr
                 (partial / name).write_text(json.dumps(content, indent=2) + "\n")
             (partial / "tokenizer.json").write_text(pretrained.tokenizer, encoding="utf-8")
             write_weights(partial / "model.safetensors", pretrained.weights, pretrained.config)
+            if graph is not None:
+                is_large = sum(array.nbytes for array in pretrained.weights.values()) > _MOST_ONNX_BYTES
+                import_extra("onnx").save(
+                    graph, partial / "model.onnx", save_as_external_data=is_large, location="model.onnx.data"
+                )
     except OSError as error:
         raise ModelError(
             f"cannot write the encoder to {folder} ({error.strerror}). Make room, or choose another folder."
@@ -146,21 +159,52 @@ def _modules(files: ModelFiles) -> tuple[str, str | None, bool]:
 
 def _network(files: ModelFiles, given: dict[str, Any]) -> dict[str, Any]:
     if (architecture := given.get("model_type")) not in _CLASSES:
-        _refuse(files, f"has the architecture {architecture}", "BERT, DistilBERT, RoBERTa and XLM-R")
-    if (positions := given.get("position_embedding_type", "absolute")) != "absolute":
-        _refuse(files, f"has {positions} positions", "absolute ones")
+        supported = "BERT, DistilBERT, RoBERTa, XLM-R, MPNet and ModernBERT"
+        _refuse(files, f"has the architecture {architecture}", supported)
     if given.get("is_decoder"):
         _refuse(files, "is set up as a decoder", "encoders")
-    distilled = architecture == "distilbert"
-    if (activation := given.get("activation" if distilled else "hidden_act", "gelu")) not in _ACTIVATIONS:
+    key = {"distilbert": "activation", "modernbert": "hidden_activation"}.get(architecture, "hidden_act")
+    if (activation := given.get(key, "gelu")) not in _ACTIVATIONS:
         _refuse(files, f"has the activation {activation}", ", ".join(_ACTIVATIONS))
-    return {
+    distilled = architecture == "distilbert"
+    network = {
         "architecture": architecture,
         **{name: int(given[keys[distilled]]) for name, keys in _SIZES.items()},
         "position_offset": given.get("pad_token_id", 1) + 1 if "roberta" in architecture else 0,
         "token_types": 0 if distilled else given.get("type_vocab_size", 2),
         "activation": _ACTIVATIONS[activation],
         "norm_eps": given.get("layer_norm_eps", 1e-12),
+    }
+    if architecture == "modernbert":
+        return network | _modernbert(files, given)
+    if (positions := given.get("position_embedding_type", "absolute")) != "absolute":
+        _refuse(files, f"has {positions} positions", "absolute ones")
+    if architecture == "mpnet":
+        return network | {"position_offset": 2, "token_types": 0, "distance_buckets": _MPNET_BUCKETS}
+    return network
+
+
+def _modernbert(files: ModelFiles, given: dict[str, Any]) -> dict[str, Any]:
+    """Release 5 of transformers writes layer_types and rope_parameters in place of the other keys."""
+    if biases := [key for key in ("attention_bias", "mlp_bias", "norm_bias") if given.get(key)]:
+        _refuse(files, f"has {biases[0]}", "a ModernBERT with no biases")
+    ropes = {
+        "full_attention": {"rope_theta": given.get("global_rope_theta", 160_000)},
+        "sliding_attention": {"rope_theta": given.get("local_rope_theta", 10_000)},
+    } | (given.get("rope_parameters") or {})
+    if given.get("rope_scaling") or {rope.get("rope_type", "default") for rope in ropes.values()} != {
+        "default"
+    }:
+        _refuse(files, "scales its rotary positions", "plain ones")
+    period, window = given.get("global_attn_every_n_layers", 3), given.get("local_attention", 128) // 2
+    kinds = given.get("layer_types") or [
+        "sliding_attention" if n % period else "full_attention" for n in range(given["num_hidden_layers"])
+    ]
+    return {
+        "token_types": 0,
+        "norm_eps": given.get("norm_eps", 1e-5),
+        "rope_thetas": [float(ropes[kind]["rope_theta"]) for kind in kinds],
+        "windows": [window if kind == "sliding_attention" else 0 for kind in kinds],
     }
 
 
@@ -222,7 +266,7 @@ def _exported_json(config: dict[str, Any]) -> dict[str, Any]:
         "torch_dtype": "float32",
     }
     options = {"max_seq_length": config["max_tokens"], "do_lower_case": config["lower_case"]}
-    if config["architecture"] != "distilbert":  # or loading would warn of a layer that nothing uses
+    if config["architecture"] not in ("distilbert", "modernbert"):  # or loading warns of an unused layer
         options["model_args"] = {"add_pooling_layer": False}
     modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
     return kept | {

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from jslide.components.pretrained.files import Pretrained, read_pretrained
+from jslide.components.pretrained.forward import Architecture
 from jslide.components.pretrained.tokens import tokenizer_of
 from jslide.components.pretrained.towers import Sizes
 from jslide.components.pretrained.transformer import activation_bytes
@@ -27,7 +28,7 @@ from jslide.ops.shards import Shards, make_mesh
 
 logger = logging.getLogger("jslide")
 
-_TUNED_TOKENS = 128  # a row's start says most, and a step's cost grows with the rest
+_TUNED_TOKENS, _FROZEN_TOKENS = 128, 512  # a row's start says most, and a step's cost grows with the rest
 _BATCH_SIZE, _EPOCHS, _LEAST_STEPS, _RATE = 256, 6, 60, 3e-4
 _USUAL_WIDTH = 384  # for that rate. Wider encoders are commonly tuned at a few times 1e-5
 _NEGATIVES_A_ROW, _FREE_NEGATIVES = 2, 8192  # a step has the first if each costs a pass of the encoder
@@ -50,7 +51,7 @@ class EncoderPlan:
         assert config.encoder and data.texts is not None
         pretrained, tunes = read_pretrained(config.encoder), config.finetune and len(rows) > 0
         own = pretrained.config["max_tokens"]
-        most = config.max_tokens or (min(own, _TUNED_TOKENS) if tunes else own)
+        most = config.max_tokens or min(own, _TUNED_TOKENS if tunes else _FROZEN_TOKENS)
         prefixes = {key: text for key in PREFIX_KEYS if (text := getattr(config, key)) is not None}
         if most > (room := pretrained.config["positions"] - pretrained.config["position_offset"]):
             raise ConfigError(f"max_tokens is {most}, but this encoder has room for {room}. Lower it.")
@@ -175,7 +176,7 @@ class EncoderPlan:
         """On one device."""
         config, sizes, count = self.pretrained.config, self.sizes, self.shards.count
         slots = self.batch_size * sizes.longest_row + self.slots * sizes.longest_label
-        each = activation_bytes(config, max(sizes[:2]), slots / self.step_tokens)
+        each = activation_bytes(Architecture.of(config), max(sizes[:2]), slots / self.step_tokens)
         weights = sum(array.nbytes for array in self.pretrained.weights.values())
         free_rows = 4 * config["width"] * self.labels.shape[1]
         return _COPIES * (weights + free_rows // count) + self.step_tokens * each // count
