@@ -86,7 +86,7 @@ def _train(
         config = resumed_config(config, out)
     elif finished:  # its files are read as they were then
         config = inherit_settings(config, finished.settings, unset=KEYS)[0]
-    if config.encoder:
+    if config.encoder and not (base and "pretrained" in base.components):
         check_pretrained(config.encoder)  # a mistyped name must not wait for the data
 
     is_large = (
@@ -127,6 +127,8 @@ def _read_training(
     config: Config, given: dict[str, Any], typed: Collection[str], base: Model | None
 ) -> tuple[Config, Dataset, Schema]:
     if not config.train:
+        if base:
+            raise ConfigError("--init-from needs --train. To change labels with no rows, use jslide relabel.")
         return config, *labels_alone(read_label_texts(config.label_text, config.encoding), config)
     options = base_reading(base, config, given) if base else config
     path = config.label_text_file or (beside(config.train) if config.label_text == "auto" else None)

@@ -9,7 +9,8 @@ from typing import Any
 
 from jslide.components.label_text.label_text import LabelText
 from jslide.components.network.network import SparseNetwork
-from jslide.config.keys import Config
+from jslide.components.pretrained.encoder import PretrainedEncoder
+from jslide.config.keys import PREFIX_KEYS, Config
 from jslide.data.dataset import Dataset
 from jslide.data.label_text import Meanings, with_meanings
 from jslide.data.rare_terms import LEAST_ROWS, without_rare_terms
@@ -37,23 +38,8 @@ def like_base(base: Model | None, config: Config, given: Collection[str], name: 
     """`config` with the network of the model that it starts from, and the reading options it inherits."""
     if base is None:
         return config
-    if config.encoder or "pretrained" in base.components:
-        raise ConfigError(
-            "init_from does not go with a pretrained encoder, since a model keeps no text of its rows. "
-            "Train on all rows anew. To start from a tuned encoder, write it with export --encoder, and set "
-            "encoder to that folder."
-        )
-    shape = base.components["network"]
-    assert isinstance(shape, SparseNetwork)
-    network: dict[str, Any] = {
-        "hidden": tuple(map(len, shape.biases)),
-        "activation": shape.activation,
-        "head": "dot" if shape.labels.scale is None else "cosine",
-        "output_bias": shape.labels.bias is not None,
-        "normalize": shape.normalize,
-        "value_power": shape.value_power,
-    }
-    for key, value in network.items():
+    fixed = _fixed_by(base)
+    for key, value in fixed.items():
         if key in given and getattr(config, key) not in (value, None):
             now, then = json.dumps(getattr(config, key)), json.dumps(value)
             raise ConfigError(f"{key} is {now}, but {name} has {then}. Leave it unset.")
@@ -69,17 +55,41 @@ def like_base(base: Model | None, config: Config, given: Collection[str], name: 
         inherited["weights_dtype"] = base.settings.get("weights_dtype", "float32")
     if "full_precision" not in given:
         inherited["full_precision"] = base.settings.get("full_precision", False)
-    if config.neighbours is None and "neighbours" in base.components:
+    if "finetune" not in given and "encoder" in fixed and base.training_rows:
+        inherited["finetune"] = base.settings.get("finetune", True)
+    has_encoder = config.encoder or "encoder" in fixed
+    if config.neighbours is None and "neighbours" in base.components and not has_encoder:
         inherited["neighbours"] = base.settings.get("neighbours")
     if config.mixed_precision is None:  # which would round the weights that it starts from
         inherited["mixed_precision"] = False
     if config.label_text == "auto" and "label_text" not in base.components:
         inherited["label_text"] = "none"
-    return dataclasses.replace(config, **network, **inherited, scale=config.scale or shape.labels.scale)
+    if isinstance(network := base.components.get("network"), SparseNetwork):
+        inherited["scale"] = config.scale or network.labels.scale
+    return dataclasses.replace(config, **fixed, **inherited)
+
+
+def _fixed_by(base: Model) -> dict[str, Any]:
+    """The settings that its weights depend on."""
+    fixed: dict[str, Any] = {}
+    if isinstance(network := base.components.get("network"), SparseNetwork):
+        fixed |= {
+            "hidden": tuple(map(len, network.biases)),
+            "activation": network.activation,
+            "head": "dot" if network.labels.scale is None else "cosine",
+            "output_bias": network.labels.bias is not None,
+            "normalize": network.normalize,
+            "value_power": network.value_power,
+        }
+    if isinstance(encoder := base.components.get("pretrained"), PretrainedEncoder):
+        fixed |= {key: encoder.config[key] for key in ("max_tokens", *PREFIX_KEYS)}
+        fixed["encoder"] = base.settings["encoder"]
+    return fixed
 
 
 def base_reading(base: Model, config: Config, given: Collection[str]) -> ReadOptions:
     settings, schema = read_settings(config), base.schema
     # config.toml has an empty text_columns where they were left to be detected.
     named = {key for key in settings if key in given and (settings[key] or key not in schema.detected)}
-    return schema.reading({k: v for k, v in settings.items() if k in named or k not in INHERITED_KEYS})
+    reading = schema.reading({k: v for k, v in settings.items() if k in named or k not in INHERITED_KEYS})
+    return dataclasses.replace(reading, keeps_texts=config.keeps_texts)

@@ -53,7 +53,9 @@ def training_set(config: Config, data: Dataset, schema: Schema, base: Model | No
     if base is None or not config.rehearse:
         return TrainingSet(data, every)
     if isinstance(kept := base.components.get("neighbours"), Neighbours):
-        return _joined(config, data, kept.dataset(schema))
+        if not config.encoder:
+            return _joined(config, data, kept.dataset(schema))
+        logger.warning("The base model's kept rows have no text for an encoder, so they are left out.")
     # Only the counts of its labels tell how much of the base model's data the new data may repeat.
     known, labels = base.label_counts, data.labels
     absent = known if config.append else np.maximum(known - column_counts(labels)[: len(known)], 0)

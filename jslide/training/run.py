@@ -87,8 +87,9 @@ class Run:
     def sources(self) -> dict[str, str]:
         """What tells this run's inputs from any others. It is part of the checkpoints' format."""
         start, is_text = "absent", self.schema.featurizer is not None
-        if self.base and self._base_network:
-            first = np.ascontiguousarray(self._base_network.biases[0], "<f4")
+        if self.base:
+            some = self._base_network.biases[0] if self._base_network else self.base.label_vectors(0, 1)
+            first = np.ascontiguousarray(some, "<f4")
             start = f"a model of {self.base.training_rows} rows (checksum {zlib.crc32(first.data):08x})"
         return {
             "training data": resuming.describe_data(self.data, is_text),
@@ -107,12 +108,14 @@ class Run:
             resuming.check_sources(self.out, self.sources)
         rows = training_set(given, self.data, self.schema, self.base)
         if not rows.rows:
-            return self._encoder_alone(self._plan_encoder(given, Splits([rows.unseen], [], None)), rows)
+            return self._encoder_alone(self._plan_encoder(given, Splits([rows.unseen], [], None), True), rows)
         config, done = resolve(given, rows.data), self._recorded.get("progress", {}).get("fold", 0)
         placed = placement(config, rows.data)  # before any work, since it refuses a network that cannot fit
         with SecondStage(config, self.schema, rows, self.valid, self.base, done) as second:
-            plan = self._plan_encoder(given, second.splits) if config.encoder else None
-            if plan and not second.splits.folds:  # with no reranker to join them, a network would go unused
+            # With no reranker to join them, a network would go unused.
+            is_alone = config.encoder and not (second.splits.folds or (self.base and second.has_reranker))
+            plan = self._plan_encoder(given, second.splits, bool(is_alone)) if config.encoder else None
+            if plan and is_alone:
                 return self._encoder_alone(plan, rows)
             config = resolve(plan.config, rows.data) if plan else config
             return self._train_network(config, rows, placed, plan, second, began)
@@ -133,7 +136,7 @@ class Run:
         passes, folds, held = second.splits
         _ = self.out and self.sources  # now, while the step compiles
         if plan:
-            second.pretrained, arrays, tuning = self._tune_encoder(plan, config, second.splits, report)
+            second.pretrained, arrays, tuning = self._tune_encoder(plan, config, rows, second.splits, report)
             resumable = self._resumable(config, encoder=dataclasses.asdict(tuning))
             resumable = resumable._replace(resume=bool(self._recorded.get("encoder")), carried=arrays)
             began = time.perf_counter()
@@ -192,27 +195,31 @@ class Run:
             sources=self.sources if self.out else {},
         )
 
-    def _plan_encoder(self, config: Config, splits: Splits) -> EncoderPlan:
+    def _plan_encoder(self, config: Config, splits: Splits, is_alone: bool) -> EncoderPlan:
         if self.data.texts is None:
             raise ConfigError(
                 "a pretrained encoder reads text, but the rows are numbered features. Leave it unset."
             )
-        if not splits.folds and (columns := list(self.schema.options.fields)):
+        if is_alone and self._base_network and not self._base_encoder:
+            raise ConfigError(
+                "only a new reranker can join an encoder to the base model, and it needs rows that neither "
+                f"has seen. Give {LEAST_ROWS} labelled rows as --valid, or leave encoder unset."
+            )
+        if is_alone and (columns := list(self.schema.options.fields)):
             raise ConfigError(
                 f"with no reranker the encoder is all that predicts, and it cannot read {columns}. Leave "
                 f"those columns out, or train with a reranker, which takes {LEAST_ROWS} labelled rows."
             )
-        return EncoderPlan.of(
-            config, self.data, splits.passes[0] if splits.folds else np.arange(len(self.data.texts))
-        )
+        rows = splits.passes[0] if splits.folds else np.arange(len(self.data.texts))
+        return EncoderPlan.of(config, self.data, rows, self._base_encoder)
 
     def _encoder_alone(self, plan: EncoderPlan, rows: TrainingSet) -> Trained:
         report = Report(plan.config, self.out)
-        encoder, _, progress = self._tune_encoder(plan, plan.config, Splits([], [], None), report)
+        encoder, _, progress = self._tune_encoder(plan, plan.config, rows, Splits([], [], None), report)
         return Trained(self._model(encoder, plan.config, rows), progress)
 
     def _tune_encoder(
-        self, plan: EncoderPlan, config: Config, splits: Splits, report: Report
+        self, plan: EncoderPlan, config: Config, rows: TrainingSet, splits: Splits, report: Report
     ) -> tuple[PretrainedEncoder, dict[str, np.ndarray], Progress]:
         """It comes first, and later checkpoints keep its arrays. `config` is the whole run's."""
         began, tuning, own_report = time.perf_counter(), Finetuning(plan), report.for_encoder()
@@ -233,7 +240,10 @@ class Run:
             progress.seconds["train"] = time.perf_counter() - began
         report.earlier = [ENCODER_MARK | line for line in progress.history]
         tuned = plan.pretrained._replace(weights={name: arrays[name] for name in plan.pretrained.weights})
-        encoder = PretrainedEncoder.of(tuned, arrays["label_table"], self.data.label_weights(plan.rows))
+        counts = self.data.label_weights(plan.rows)
+        encoder = PretrainedEncoder.of(tuned, arrays["label_table"], counts, plan.label_tokens)
+        if plan.base and rows.base_share:
+            encoder = encoder.averaged(plan.base, rows.base_share, rows.absent_counts)
         return encoder if config.full_precision else encoder.compact(), arrays, progress
 
     def _resumable(self, config: Config, **facts: Any) -> Resumable:
@@ -254,8 +264,13 @@ class Run:
 
     @property
     def _base_network(self) -> SparseNetwork | None:
-        network = self.base and self.base.components["network"]
+        network = self.base and self.base.components.get("network")
         return network if isinstance(network, SparseNetwork) else None
+
+    @property
+    def _base_encoder(self) -> PretrainedEncoder | None:
+        encoder = self.base and self.base.components.get("pretrained")
+        return encoder if isinstance(encoder, PretrainedEncoder) else None
 
     def _check_alike(self) -> None:
         """Processes that differ would wait for each other for ever, or train one model on two numberings."""

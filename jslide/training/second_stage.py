@@ -148,13 +148,20 @@ class SecondStage:
         self._copies = first_copies(data.features)
         if config.split_rule > 1 and (config.ranker or config.valid_rows):
             groups = near_copies(data.features, self._copies)
-        is_replayed = bool(base and config.rehearse and "neighbours" in base.components)
-        cross_fits = config.ranker and (not base or (is_replayed and 2 * len(unseen) >= len(every)))
+        is_replayed = bool(
+            base and config.rehearse and "neighbours" in base.components and not config.encoder
+        )
+        cross_fits = config.ranker and (
+            not (base and base.training_rows) or (is_replayed and 2 * len(unseen) >= len(every))
+        )
         splits = split(
             data.labels, groups, unseen, config, cross_fits, data.label_features is not None and not base
         )
-        self._inherits = bool(config.ranker and base and base.rerankers and not splits.folds)
-        has_reranker = bool(splits.folds) or self._inherits or (config.ranker and self._has_valid)
+        is_alike = base and base.rerankers and bool(config.encoder) == ("pretrained" in base.components)
+        self._inherits = bool(config.ranker and is_alike and not splits.folds)
+        self.has_reranker = has_reranker = (
+            bool(splits.folds) or self._inherits or (config.ranker and self._has_valid)
+        )
         # A model that keeps its rows keeps all, though its only pass may have left some out.
         sets = [fold.rows for fold in splits.folds]
         sets += [] if len(splits.passes) == len(sets) and not config.neighbours else [every]

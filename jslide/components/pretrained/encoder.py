@@ -17,14 +17,15 @@ from jslide.components.pretrained.forward import Architecture
 from jslide.components.pretrained.session import Session
 from jslide.components.pretrained.tokens import Tokenizer, tokenizer_of
 from jslide.errors import DataError
-from jslide.io.matrices import unit
-from jslide.scoring.arrays import Array, LabelTable, Padded, Table
+from jslide.io.matrices import stacked, unit
+from jslide.scoring.arrays import Array, LabelTable, Lists, Padded, Table
 from jslide.scoring.change import Change
 from jslide.scoring.component import Batch, Encoder, Evidence, Rows
 from jslide.scoring.numpy_ops import NumpyOps
 from jslide.scoring.ops import HostInputs, Ops
 
 SCALE = 16.0  # of the cosine
+_HOST_ONLY = ("config", "words", "weights", "tokenizer", "label_tokens")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,15 +33,18 @@ class PretrainedEncoder(Encoder):
     """It never trained on the rows that were held out, so its label counts are its own."""
 
     kind: ClassVar[str] = "pretrained"
-    host_only: ClassVar[tuple[str, ...]] = (*Encoder.host_only, "config", "words", "weights", "tokenizer")
+    host_only: ClassVar[tuple[str, ...]] = (*Encoder.host_only, *_HOST_ONLY)
 
     config: dict[str, Any]  # this and the rest are as in `Pretrained`
     words: Table
     weights: dict[str, Array]  # but for the words, and with the kernels in floats or in 8 bits
     tokenizer: Array  # UTF-8
+    label_tokens: Lists | None = None  # of each label's text, for retraining
 
     @classmethod
-    def of(cls, pretrained: Pretrained, label_vectors: Array, counts: Array) -> Self:
+    def of(
+        cls, pretrained: Pretrained, label_vectors: Array, counts: Array, label_tokens: csr_matrix
+    ) -> Self:
         weights = dict(pretrained.weights)
         return cls(
             labels=LabelTable.of(Table(unit(label_vectors)), None, SCALE),
@@ -49,6 +53,7 @@ class PretrainedEncoder(Encoder):
             words=Table(weights.pop("words")),
             weights=weights,
             tokenizer=np.frombuffer(pretrained.tokenizer.encode(), np.uint8),
+            label_tokens=Lists.of_ids(label_tokens),
         )
 
     def pretrained(self) -> Pretrained:
@@ -79,10 +84,28 @@ class PretrainedEncoder(Encoder):
         return Evidence((best,), signals)
 
     def relabel(self, change: Change) -> Self:
-        if not change.texts:
-            return self.with_labels(change, None)
-        tokens = tokenizer_of(self._described, "label").encode(change.texts)[0]
-        return self.with_labels(change, self._embed(tokens, NumpyOps()))
+        """A merged label keeps the text of its first."""
+        added = tokenizer_of(self._described, "label").encode(change.texts)[0]
+        result = self.with_labels(change, self._embed(added, NumpyOps()) if change.texts else None)
+        if self.label_tokens is None:
+            return result
+        kept = self.label_tokens.matrix(added.shape[1])[change.firsts()]
+        return replace(result, label_tokens=Lists.of_ids(stacked([kept, added])))
+
+    def label_directions(self, labels: int) -> Array:
+        """[labels, width], with zeros for those past its own."""
+        return np.pad(unit(self.labels.vectors.rows()), ((0, labels - len(self.labels)), (0, 0)))
+
+    def averaged(self, base: PretrainedEncoder, share: float, absent_counts: Array | int) -> Self:
+        """With that `share` of the base's weights. A label's is that of its rows which this one lacks."""
+        counts = (self.counts + absent_counts).astype(np.float32)
+        shares = np.divide(absent_counts, np.maximum(counts, 1e-9), dtype=np.float32)[:, None]
+        vectors = self.label_directions(len(counts))
+        vectors += shares * (base.label_directions(len(counts)) - vectors)
+        new, old = self.pretrained().weights, base.pretrained().weights
+        weights = {name: array + np.float32(share) * (old[name] - array) for name, array in new.items()}
+        labels = LabelTable.of(Table(unit(vectors)), None, SCALE)
+        return replace(self, labels=labels, counts=counts, words=Table(weights.pop("words")), weights=weights)
 
     def compact(self) -> Self:
         return replace(super().compact(), words=self.words.in_8_bits(), weights=in_8_bits(self.weights))

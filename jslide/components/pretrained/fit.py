@@ -43,9 +43,8 @@ logger = logging.getLogger("jslide")
 _DROPOUT = 0.1
 _WARM_UP = 1 / 15  # of the steps
 _FREE_ADAM = RowAdam(4e-3, b1=0.8, b2=0.99, eps=5e-5)
-_FREE_LENGTH = (
-    0.2  # at first, of the per-label embedding of a label with no text: short, so that it can turn quickly
-)
+# At first, of the per-label embedding of a label with no text: short, so that it can turn quickly.
+_FREE_LENGTH = 0.2
 _MINED, _LEFT_OUT = 32, 16  # labels a row: near ones, of which its group may hold many, and true ones
 _TIMED_ROWS = 32
 
@@ -55,6 +54,10 @@ class Finetuning:
         self.plan, self.config = plan, plan.config
         self._counts = column_counts(plan.labels[plan.rows])
         self._has_text = np.diff(plan.label_tokens.indptr) > 0
+        self._is_known = np.zeros_like(self._has_text)  # the base's vector says more than the label's text
+        if plan.base:
+            old = len(plan.base.counts)
+            self._is_known[:old] = (plan.base.counts > 0) | ~self._has_text[:old]
         self._latest: tuple[int, np.ndarray] | None = None  # a step count, and the labels' vectors at it
         self._pretrained = Transformer.of(*plan.pretrained[:2], plan.shards.mesh)
         if jax.default_backend() == "cpu":
@@ -63,6 +66,9 @@ class Finetuning:
     def frozen(self) -> dict[str, np.ndarray]:
         """The weights as they are, and for each label the sum of its text's direction and of its rows'."""
         vectors = embed(self._pretrained, self.plan.label_tokens) + self._centroids(self._counts > 0)
+        if base := self.plan.base:
+            is_kept = self._is_known & (self._counts == 0)
+            vectors[is_kept] = base.label_directions(len(vectors))[is_kept]
         return self.plan.pretrained.weights | {"label_table": vectors}
 
     def train(
@@ -113,8 +119,8 @@ class Finetuning:
         weights = copy.deepcopy(plan.pretrained.weights)  # which the steps will take away
         transformer = Transformer.of(plan.pretrained.config, weights, plan.shards.mesh, words_adam)
         free_rows = RowTable(*sizes, _FREE_ADAM, init_scale=0, **common)
-        free_rows.load(_FREE_LENGTH * self._centroids(~self._has_text))
-        labels = plan.label_tokens, self._counts > 0, mined if plan.mines else None
+        free_rows.load(self._first_embeddings())
+        labels = plan.label_tokens, self._is_known | (self._counts > 0), mined if plan.mines else None
         towers = TextTowers(transformer, free_rows, *labels, plan.sizes, _DROPOUT, key)
         common |= {
             "sampler": plan.sampler,
@@ -122,6 +128,15 @@ class Finetuning:
             "label_weight_power": self.config.label_weight_power,
         }
         return Network(towers, SampledHead(*sizes, None, label_vectors="encoder", **common))
+
+    def _first_embeddings(self) -> np.ndarray:
+        """Per label. With its text's direction, that of a base's label adds up to its old vector."""
+        vectors = _FREE_LENGTH * self._centroids(~self._has_text)
+        if base := self.plan.base:
+            old = base.label_directions(len(vectors))
+            known = np.flatnonzero(self._is_known & old.any(axis=1))
+            vectors[known] = old[known] - embed(self._pretrained, self.plan.label_tokens[known])
+        return vectors
 
     def _centroids(self, wanted: np.ndarray) -> np.ndarray:
         """The mean direction of each `wanted` label's rows, and zeros for the others."""

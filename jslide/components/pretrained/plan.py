@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from jslide.components.pretrained.encoder import PretrainedEncoder
 from jslide.components.pretrained.files import Pretrained, read_pretrained
 from jslide.components.pretrained.forward import Architecture
 from jslide.components.pretrained.tokens import tokenizer_of
@@ -19,7 +20,7 @@ from jslide.config.keys import PREFIX_KEYS, Config
 from jslide.data.batches import batch_capacity
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, counted
-from jslide.io.matrices import column_counts
+from jslide.io.matrices import column_counts, row_sizes, stacked
 from jslide.loop import memory
 from jslide.lsh.active import Sampler
 from jslide.lsh.full import FullSampler
@@ -44,13 +45,16 @@ class EncoderPlan:
     label_tokens: csr_matrix  # empty for a label with no text
     labels: csr_matrix  # of every training row
     rows: np.ndarray  # those that the encoder learns from
+    base: PretrainedEncoder | None  # to start from, in place of `config.encoder`. Its labels are the first
 
     @classmethod
-    def of(cls, config: Config, data: Dataset, rows: np.ndarray) -> EncoderPlan:
+    def of(
+        cls, config: Config, data: Dataset, rows: np.ndarray, base: PretrainedEncoder | None = None
+    ) -> EncoderPlan:
         """Raises if not even the smallest batch fits."""
         assert config.encoder and data.texts is not None
-        pretrained, tunes = read_pretrained(config.encoder), config.finetune and len(rows) > 0
-        own = pretrained.config["max_tokens"]
+        pretrained = base.pretrained() if base else read_pretrained(config.encoder)
+        own, tunes = pretrained.config["max_tokens"], config.finetune and len(rows) > 0
         most = config.max_tokens or min(own, _TUNED_TOKENS if tunes else _FROZEN_TOKENS)
         prefixes = {key: text for key in PREFIX_KEYS if (text := getattr(config, key)) is not None}
         if most > (room := pretrained.config["positions"] - pretrained.config["position_offset"]):
@@ -64,13 +68,15 @@ class EncoderPlan:
         tokens, cut = tokenizer_of(pretrained).encode(data.texts)
         label_texts = data.label_texts or [""] * data.labels.shape[1]
         label_tokens, labels_cut = tokenizer_of(pretrained, "label").encode(label_texts)
+        if base and base.label_tokens is not None:
+            label_tokens = _filled(label_tokens, base.label_tokens.matrix(label_tokens.shape[1]))
         share = 100 * cut / max(len(data.texts), 1)
         logger.info(
             f"The encoder reads {counted(most, 'token')} of a text (max_tokens), which cuts {share:.1f}% of "
             f"the rows and {labels_cut / len(label_texts):.1%} of the labels."
         )
         config = dataclasses.replace(config, max_tokens=most, finetune=tunes, **prefixes)
-        plan = cls(config, pretrained, tokens, label_tokens, data.labels, rows)
+        plan = cls(config, pretrained, tokens, label_tokens, data.labels, rows, base)
         return plan._with_schedule() if tunes else plan
 
     @property
@@ -180,3 +186,10 @@ class EncoderPlan:
         weights = sum(array.nbytes for array in self.pretrained.weights.values())
         free_rows = 4 * config["width"] * self.labels.shape[1]
         return _COPIES * (weights + free_rows // count) + self.step_tokens * each // count
+
+
+def _filled(tokens: csr_matrix, earlier: csr_matrix) -> csr_matrix:
+    """A label that is given no text keeps the one that it had."""
+    labels = np.arange(tokens.shape[0])
+    is_kept = (row_sizes(tokens) == 0) & (labels < earlier.shape[0])
+    return stacked([tokens, earlier])[labels + len(labels) * is_kept]
