@@ -20,16 +20,14 @@ _PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="jslide serve",
-        description="Answer HTTP requests with a saved model: POST /predict, and Annif's API under /v1. A new "
-        "model in the folder is picked up. If $JSLIDE_TOKEN is set, requests need it as a bearer token.",
+        description="Answer HTTP requests with a saved model: POST /predict, and Annif's API under /v1. A "
+        "new model in the folder is picked up. If $JSLIDE_TOKEN is set, requests need it as a bearer token.",
     )
     add = parser.add_argument
     add("model", metavar="MODEL_DIR", help="the --out folder of a training run")
     add("--host", default="127.0.0.1", help="the address to listen on (default 127.0.0.1, the loopback)")
     add("--port", type=int, default=8000, help="0 for any that is free (default 8000)")
-    add(
-        "--workers", type=int, default=1, metavar="N", help="processes, at most one for each core (default 1)"
-    )
+    add("--workers", type=int, default=1, metavar="N", help="processes, up to one a core (default 1)")
     arguments = parser.parse_args(argv)
     if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
         raise ConfigError(f"serving needs {', '.join(missing)}. Install with: pip install 'jslide[serve]'")
@@ -56,8 +54,8 @@ def _serve(arguments: argparse.Namespace, token: str | None) -> None:
     if scores_in_jax(1, "auto"):
         if arguments.workers > 1:
             raise ConfigError(
-                "the model would run in JAX here, which workers cannot share. Use --workers 1, or serve on the "
-                "CPU with JAX_PLATFORMS=cpu."
+                "the model would run in JAX here, which workers cannot share. Use --workers 1, or serve on "
+                "the CPU with JAX_PLATFORMS=cpu."
             )
         prepare_jax()
     folder = ModelFolder(arguments.model)
@@ -67,9 +65,7 @@ def _serve(arguments: argparse.Namespace, token: str | None) -> None:
         logger.setLevel(logging.INFO)
         logging.getLogger("jslide").setLevel(logging.ERROR)
         if not (token or ipaddress.ip_address(host).is_loopback):
-            logger.warning(
-                f"Anyone who can reach {host} may use the model. To prevent it, set $JSLIDE_TOKEN."
-            )
+            logger.warning(f"Anyone who can reach {host} may use the model. Consider setting $JSLIDE_TOKEN.")
         logger.info(f"Serving {arguments.model} on http://{f'[{host}]' if ':' in host else host}:{port}")
         if arguments.workers == 1:
             work(listener, folder, token)

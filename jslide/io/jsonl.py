@@ -39,7 +39,7 @@ def object_cells(
     options: ReadOptions,
     labelled: bool,
 ) -> Iterator[Cells]:
-    """From objects and their lines. A record may leave keys out, so any block may be the first to have one."""
+    """Of objects and their lines. A record may leave keys out, so any block may be the first to have one."""
     spellings: dict[str, list[str]] = {}  # of each key so far, by its folded form
     columns, first_line = None, 1
     for objects, lines in blocks:

@@ -16,7 +16,7 @@ from jslide.server.batching import Batcher
 from jslide.server.bodies import described
 from jslide.server.folder import ModelFolder
 
-_FORM, _MOST_FORM_FIELDS = "application/x-www-form-urlencoded", 1000
+_FORM, _FORM_FIELDS = "application/x-www-form-urlencoded", 1000
 _LANGUAGE = "und"  # BCP 47 for undetermined
 
 
@@ -115,11 +115,9 @@ def add_annif_routes(router: APIRouter, folder: ModelFolder, batcher: Batcher) -
 
 def _form(body: bytes) -> dict[str, str]:
     try:
-        return dict(parse_qsl(body.decode(), True, errors="strict", max_num_fields=_MOST_FORM_FIELDS))
+        return dict(parse_qsl(body.decode(), True, errors="strict", max_num_fields=_FORM_FIELDS))
     except ValueError:
-        raise DataError(
-            f"the body must be {_FORM} in UTF-8, of up to {_MOST_FORM_FIELDS:,} fields."
-        ) from None
+        raise DataError(f"the body must be {_FORM} in UTF-8, of up to {_FORM_FIELDS:,} fields.") from None
 
 
 def _rows(documents: list[Document], schema: Schema) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What every request passes through: the token, the limits on bodies, the counts, and the form of an error."""
+"""What every request passes through: the token, the limits on bodies, the counts, and the form of errors."""
 
 from __future__ import annotations
 

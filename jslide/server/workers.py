@@ -83,9 +83,7 @@ def supervise(listener: socket.socket, folder: ModelFolder, token: str | None, c
                 if status > 0:  # an error of its own, which the next would meet too
                     raise RuntimeError(f"worker {worker.pid} failed with status {status}")
                 workers[slot] = start()
-                logger.warning(
-                    f"Worker {worker.pid} ended ({status}). Worker {workers[slot].pid} replaces it."
-                )
+                logger.warning(f"Worker {worker.pid} ended ({status}). {workers[slot].pid} replaces it.")
             folder.refresh()
     finally:
         listener.close()

@@ -71,7 +71,7 @@ def read_pretrained(name_or_folder: str | os.PathLike[str]) -> Pretrained:
     path = files.path(tokenizer_file)
     try:
         tokenizer = path.read_text(encoding="utf-8")
-        tokens = load_tokenizer(tokenizer).get_vocab_size()
+        tokens = max(load_tokenizer(tokenizer).get_vocab().values()) + 1  # its own count may have repeats
     except Exception as error:  # before release 1.0, `tokenizers` raises a bare Exception
         raise files.damaged(tokenizer_file, error) from None
     if tokens > config["vocabulary"]:
@@ -192,9 +192,8 @@ def _modernbert(files: ModelFiles, given: dict[str, Any]) -> dict[str, Any]:
         "full_attention": {"rope_theta": given.get("global_rope_theta", 160_000)},
         "sliding_attention": {"rope_theta": given.get("local_rope_theta", 10_000)},
     } | (given.get("rope_parameters") or {})
-    if given.get("rope_scaling") or {rope.get("rope_type", "default") for rope in ropes.values()} != {
-        "default"
-    }:
+    is_scaled = any(rope.get("rope_type", "default") != "default" for rope in ropes.values())
+    if is_scaled or given.get("rope_scaling"):
         _refuse(files, "scales its rotary positions", "plain ones")
     period, window = given.get("global_attn_every_n_layers", 3), given.get("local_attention", 128) // 2
     kinds = given.get("layer_types") or [

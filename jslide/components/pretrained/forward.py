@@ -1,4 +1,4 @@
-"""The forward pass of every architecture, written once. JAX trains it, and it is traced into an ONNX graph."""
+"""The forward pass of every architecture, written once. JAX trains it, and ONNX Runtime runs its graph."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Layers(Protocol[Tensor]):
         """If `gated`, the first half is activated, and multiplied by the second."""
 
     def bias(self, table: Any) -> Tensor:
-        """[heads or 1, queries, keys], from a column for each distance from -n to n. Beyond, it is as at n."""
+        """[heads or 1, queries, keys], from a column for each distance from -n to n. The ends repeat."""
 
     def attend(self, qkv: Tensor, bias: Tensor | None, frequencies: Any | None) -> Tensor:
         """`frequencies` [head width] turn each query and key x to x cos(fp) + roll(x, half) sin(fp)."""
@@ -124,7 +124,7 @@ def _layer_constants(shape: Architecture, longest: int) -> dict[str, np.ndarray]
 
 
 def _buckets() -> np.ndarray:
-    """Of each distance from a query to a key. Each side has 16: one for each near distance, then ever wider."""
+    """Of each distance from a query to a key. A side has 16: one for each near distance, then ever wider."""
     distances = np.arange(-_FARTHEST, _FARTHEST + 1)
     sizes = np.abs(distances)
     octaves = np.log2(np.maximum(sizes, _EXACT_DISTANCES) / _EXACT_DISTANCES)

@@ -17,6 +17,7 @@ WORDS = "word_embeddings"  # a third input, for a graph that is given no table o
 
 _OPSET, _IR_VERSION = 20, 9
 _RUNTIME_OPS = "com.microsoft"
+_BLOCK, _INT8 = 128, 4  # of its MatMulNBits: the inputs that share a scale, and the accuracy level
 
 
 def build_graph(shape: Architecture, weights: Weights, words: Table | None = None) -> Any:
@@ -69,9 +70,7 @@ class _Nodes:
     def dense(self, x: str, weights: Weights, name: str) -> str:
         kernel, bias = weights[f"{name}_kernel"], _bias(weights, name)
         if (scales := weights.get(name + KERNEL_SCALES)) is not None:
-            return self.node(
-                "DynamicQuantizeMatMul", x, kernel, scales, np.int8(0), *bias, domain=_RUNTIME_OPS
-            )
+            return self._rounded_product(x, kernel, scales, bias)
         product = self.node("MatMul", x, kernel)
         return self.node("Add", product, *bias) if bias else product
 
@@ -124,6 +123,18 @@ class _Nodes:
         if self._shape.pooling == "max":
             return self.node("ReduceMax", self.add(x, self._column(self._masked)), [1], keepdims=0)
         return self.node("ReduceSum", self.node("Mul", x, self._column(self._mask)), [1], keepdims=0)
+
+    def _rounded_product(self, x: str, kernel: np.ndarray, scales: np.ndarray, bias: list[np.ndarray]) -> str:
+        """It rounds `x` too, with a scale for each block of each token.
+
+        One scale for all of `x` is faster, but the outliers of MPNet and ModernBERT then drown the rest.
+        """
+        inputs, outputs = kernel.shape
+        unsigned = np.pad(kernel.T, ((0, 0), (0, -inputs % _BLOCK))).view(np.uint8) ^ 128
+        blocks = unsigned.reshape(outputs, -1, _BLOCK)
+        more = scales[:, None].repeat(blocks.shape[1], axis=1), *(["", "", *bias] if bias else [])
+        sizes: dict[str, Any] = {"K": inputs, "N": outputs, "bits": 8, "block_size": _BLOCK}
+        return self.node("MatMulNBits", x, blocks, *more, **sizes, accuracy_level=_INT8, domain=_RUNTIME_OPS)
 
     def _look_up(self, table: Table) -> str:
         slots = IDS if table.slots is None else self.node("Gather", table.slots, IDS)

@@ -25,14 +25,15 @@ class Session:
         options.intra_op_num_threads = 1
         options.enable_mem_pattern = False  # which would be planned, and kept, for each length
         graph = build_graph(shape, weights).SerializeToString()
-        self._session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
+        self._session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._session.disable_fallback()
+        self._session._model_bytes = None  # a copy of the weights, kept only to fall back to another provider
         self._words, self._width = words, shape.width
 
     def embed(self, tokens: csr_matrix) -> np.ndarray:
         """[rows, width] float32 of length 1, or zeros for a row with no token.
 
-        Each row runs alone. A product in 8 bits rounds its whole input by one scale, so in a batch a row's
-        vector would depend on the others.
+        Each row runs alone, so that it is rounded alike in any batch. Padded batches are hardly faster.
         """
         result, rows = np.zeros((tokens.shape[0], self._width), np.float32), row_sizes(tokens).nonzero()[0]
 

@@ -178,9 +178,8 @@ class _Packed:
     def _rotated(self, qkv: jax.Array, frequencies: jax.Array) -> jax.Array:
         positions = (self.packing.slots % self.longest).astype(jnp.float32)
         angles = (positions[:, None] * frequencies[None])[:, None]
-        turned, values = jnp.split(
-            qkv.reshape(len(qkv), -1, len(frequencies)), [2 * self.shape.heads], axis=1
-        )
+        by_head = qkv.reshape(len(qkv), -1, len(frequencies))
+        turned, values = jnp.split(by_head, [2 * self.shape.heads], axis=1)
         turned = turned * jnp.cos(angles) + jnp.roll(turned, len(frequencies) // 2, axis=2) * jnp.sin(angles)
         return jnp.concat([turned, values], axis=1).reshape(qkv.shape)
 
