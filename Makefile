@@ -23,9 +23,9 @@ test: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile -m slow
 
-# The tests that download a model from Hugging Face, or packages.
+# The tests that download a model from Hugging Face, or packages: among them the light install.
 test-network: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m network tests/encoders tests/serving
+	$(BIN)/python -m pytest -m network tests/encoders tests/server tests/serving
 
 # Mosaic's kernels, interpreted and lowered for CUDA. Their JAX needs Python 3.12, so they get an environment of their own.
 test-mosaic:

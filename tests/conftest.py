@@ -9,6 +9,7 @@ import tempfile
 # To run the kernels for real: JAX_PLATFORMS=cuda python -m pytest tests/ops tests/nn tests/lsh
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling is most of the suite's time, and its arrays are too small to repay optimised code.
 # The older code generator, which only jaxlib 0.10 still has, takes a third of the time.
@@ -45,7 +46,7 @@ SHARES = [
     "tests/cli/",
     "tests/lsh/",
     "tests/model/",
-    "tests/serving/",
+    "tests/serv",  # server/ and serving/
     "tests/released/",
     "tests/test_estimator.py",
 ]

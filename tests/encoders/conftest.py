@@ -38,9 +38,9 @@ def tokenizer_json():
     )
 
 
-def write_encoder(folder, architecture="bert", pooling="mean", prefix="", layers=2, spread=0.1):
+def write_encoder(folder, architecture="bert", pooling="mean", prefix="", layers=2, spread=0.1, tokens=16):
     """A tiny encoder with random weights, which are the same every time."""
-    sizes = {"vocab_size": len(WORDS) + 4, "max_position_embeddings": 18, "pad_token_id": 1}
+    sizes = {"vocab_size": len(WORDS) + 4, "max_position_embeddings": tokens + 2, "pad_token_id": 1}
     if architecture == "distilbert":
         sizes |= {"dim": 32, "hidden_dim": 48, "n_layers": layers, "n_heads": 4}
     else:
@@ -51,8 +51,16 @@ def write_encoder(folder, architecture="bert", pooling="mean", prefix="", layers
             "num_attention_heads": 4,
         }
     config = {"architecture": architecture, "vocabulary": len(WORDS) + 4, "width": 32, "inner_width": 48}
-    config |= {"layers": layers, "positions": 18, "token_types": 2 * (architecture != "distilbert")}
-    config |= {"pooling": pooling, "normalize": True, "max_tokens": 16, "lower_case": False}
+    config |= {"layers": layers, "heads": 4, "positions": tokens + 2, "position_offset": 0}
+    config |= {"token_types": 2 * (architecture not in ("distilbert", "mpnet")), "activation": "gelu"}
+    config |= {"pooling": pooling, "normalize": True, "max_tokens": tokens}
+    config |= {"norm_eps": 1e-5, "lower_case": False}
+    if architecture == "mpnet":
+        config["distance_buckets"] = 32
+    if architecture == "modernbert":
+        config["rope_thetas"] = [1]  # only the weights' shapes are taken from `config`
+        sizes |= {"local_attention": 6, "global_attn_every_n_layers": 2, "local_rope_theta": 100.0}
+        sizes |= dict.fromkeys(("bos_token_id", "cls_token_id", "eos_token_id", "sep_token_id"), 0)
     config |= {"query_prefix": prefix, "label_prefix": ""}
     config["files"] = {
         "config.json": {"model_type": architecture, **sizes},

@@ -7,7 +7,7 @@ from pathlib import Path
 from conftest import write_encoder
 from sentence_transformers import SentenceTransformer
 
-TINY_TEXTS = ["bam", "Dot fun, gip kit lap", "bam ban " * 20, "bam [PAD] dot [PAD] [PAD] kit"]
+TINY_TEXTS = ["bam", "Dot fun, gip kit lap", "bam ban dot " * 50, "bam [PAD] dot [PAD] [PAD] kit"]
 MINILM_TEXTS = [
     "cat",
     "A library for millions of labels.",
@@ -19,6 +19,8 @@ TINY = [
     {"architecture": "distilbert", "pooling": "cls"},
     {"architecture": "roberta", "pooling": "max"},
     {"architecture": "xlm-roberta", "pooling": "mean"},
+    {"architecture": "mpnet", "tokens": 140, "spread": 0.3},
+    {"architecture": "modernbert", "layers": 3, "spread": 0.3},
 ]
 
 

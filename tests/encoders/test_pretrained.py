@@ -8,38 +8,110 @@ from types import SimpleNamespace
 from unittest import mock
 
 import huggingface_hub
+import jax
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+from flax import nnx
 from scipy.sparse import csr_matrix
 
+from jslide.components.pretrained.bert_weights import in_8_bits
 from jslide.components.pretrained.embedding import embed
 from jslide.components.pretrained.files import read_pretrained
+from jslide.components.pretrained.forward import Architecture
+from jslide.components.pretrained.graph import build_graph
 from jslide.components.pretrained.hub import find_files
 from jslide.components.pretrained.plan import EncoderPlan
+from jslide.components.pretrained.session import Session
 from jslide.components.pretrained.tokens import tokenizer_of
 from jslide.components.pretrained.transformer import Transformer
 from jslide.config import Config
 from jslide.data.dataset import Dataset
 from jslide.errors import ConfigError, InputError
+from jslide.scoring.arrays import Table
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
 
-def vectors_of(name, texts):
+def in_jax(pretrained, tokens):
+    return embed(Transformer.of(*pretrained[:2], None), tokens)
+
+
+def in_onnx(pretrained, tokens, convert=dict):
+    weights = convert(pretrained.weights)
+    return Session(Architecture.of(pretrained.config), Table(weights.pop("words")), weights).embed(tokens)
+
+
+def vectors_of(name, texts, run):
     pretrained = read_pretrained(name)
-    return embed(Transformer.of(*pretrained[:2], None), tokenizer_of(pretrained).encode(texts)[0])
+    return run(pretrained, tokenizer_of(pretrained).encode(texts)[0])
 
 
-@pytest.mark.parametrize("case", REFERENCE["tiny"], ids=lambda case: case["options"]["architecture"])
-def test_each_architecture_gives_the_reference_s_vectors(make_encoder, tmp_path, case):
-    found = vectors_of(make_encoder(tmp_path, **case["options"]), [*case["texts"], " "])
+each_architecture = pytest.mark.parametrize(
+    "case", REFERENCE["tiny"], ids=lambda case: case["options"]["architecture"]
+)
+
+
+@each_architecture
+@pytest.mark.parametrize("run", [in_jax, in_onnx])
+def test_each_architecture_gives_the_reference_s_vectors(make_encoder, tmp_path, case, run):
+    found = vectors_of(make_encoder(tmp_path, **case["options"]), [*case["texts"], " "], run)
     np.testing.assert_allclose(found[:-1, :6], case["vectors"], atol=1e-5)
     assert not found[-1].any()
 
 
+@each_architecture
+def test_in_8_bits_a_vector_is_near_and_the_same_in_any_batch(make_encoder, tmp_path, case):
+    run, folder = functools.partial(in_onnx, convert=in_8_bits), make_encoder(tmp_path, **case["options"])
+    found = vectors_of(folder, case["texts"], run)
+    assert 1e-5 < np.abs(found[:, :6] - case["vectors"]).max() < 0.03
+    np.testing.assert_array_equal(vectors_of(folder, case["texts"][1:2], run), found[1:2])
+
+
+@each_architecture
+def test_the_exported_graph_is_standard_and_ignores_padding(make_encoder, tmp_path, case):
+    pretrained = read_pretrained(make_encoder(tmp_path, **case["options"]))
+    weights = dict(pretrained.weights)
+    graph = build_graph(Architecture.of(pretrained.config), weights, Table(weights.pop("words")))
+    onnx.checker.check_model(graph, full_check=True)
+    assert [opset.domain for opset in graph.opset_import] == [""]
+    tokens = tokenizer_of(pretrained).encode(case["texts"])[0]
+    mask = np.arange((lengths := np.diff(tokens.indptr)).max()) < lengths[:, None]
+    (ids := np.full(mask.shape, 9))[mask] = tokens.indices
+    inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+    (found,) = onnxruntime.InferenceSession(graph.SerializeToString()).run(["sentence_embedding"], inputs)
+    np.testing.assert_allclose(found[:, :6], case["vectors"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "longest", "kernels"), [("mpnet", 16, 0), ("modernbert", 16, 0), ("modernbert", 4, 2)]
+)
+def test_a_gradient_lowers_for_cuda_with_the_kernel_where_attention_has_no_bias(
+    make_encoder, tmp_path, lower_for_cuda, sparse_rows, architecture, longest, kernels
+):
+    transformer = Transformer.of(*read_pretrained(make_encoder(tmp_path, architecture))[:2], None)
+    graph, params, rest = nnx.split(transformer, nnx.Param, ...)
+    tokens = sparse_rows([4, 2], 100)[0]
+    gradient = jax.grad(lambda params: nnx.merge(graph, params, rest)(tokens, longest).sum())
+    assert lower_for_cuda(gradient, params) == 1 + kernels  # one gathers the words
+
+
+def test_modernbert_s_config_is_read_in_its_newer_spelling_too(make_encoder, tmp_path):
+    ropes = {"full_attention": {"rope_theta": 5}, "sliding_attention": {"rope_theta": 7}}
+    config = make_encoder(tmp_path, "modernbert") / "config.json"
+    edit(config, layer_types=["sliding_attention", "full_attention"], rope_parameters=ropes)
+    shape = Architecture.of(read_pretrained(tmp_path).config)
+    assert (shape.rope_thetas, shape.windows) == ((7, 5), (3, 0))
+    edit(config, rope_parameters=ropes | {"full_attention": {"rope_theta": 5, "rope_type": "yarn"}})
+    with pytest.raises(ConfigError, match="scales its rotary positions"):
+        read_pretrained(tmp_path)
+
+
 @pytest.mark.network
-def test_minilm_gives_the_reference_s_vectors():
-    found = vectors_of("sentence-transformers/all-MiniLM-L6-v2", REFERENCE["minilm"]["texts"])
+@pytest.mark.parametrize("run", [in_jax, in_onnx])
+def test_minilm_gives_the_reference_s_vectors(run):
+    found = vectors_of("sentence-transformers/all-MiniLM-L6-v2", REFERENCE["minilm"]["texts"], run)
     np.testing.assert_allclose(found[:, :6], REFERENCE["minilm"]["vectors"], atol=1e-5)
 
 
@@ -67,7 +139,7 @@ def edit(path, **changes):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda f: edit(f / "config.json", model_type="mpnet"), "architecture mpnet.*BERT, DistilBERT"),
+        (lambda f: edit(f / "config.json", model_type="t5"), "architecture t5.*BERT, DistilBERT"),
         (lambda f: edit(f / "config.json", position_embedding_type="alibi"), "alibi positions"),
         (lambda f: edit(f / "config.json", hidden_size=64), "cannot read the weights"),
         (lambda f: edit(f / "1_Pooling/config.json", pooling_mode="lasttoken"), "pools by lasttoken"),

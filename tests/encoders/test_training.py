@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import jslide
@@ -140,12 +141,79 @@ def test_a_zero_shot_model_ranks_by_the_encoder_s_cosine(zero_shot, words):
 
 
 def test_the_exported_encoder_is_the_tuned_one(tuned, words):
-    run(export, "tuned exported --encoder")
-    hidden = jslide.load("tuned", ranker=False).encode(words[:4])
-    np.testing.assert_allclose(
-        vectors_of("exported", words[:4]), hidden / np.linalg.norm(hidden[0]), atol=1e-5
+    run(export, "tuned exported --encoder --onnx")
+    exported = vectors_of("exported", words[:4])
+    for backend, rounding in (("xla", 1e-5), ("auto", 5e-3)):  # ONNX Runtime rounds the activations too
+        hidden = jslide.load("tuned", ranker=False, backend=backend).encode(words[:4])
+        np.testing.assert_allclose(exported, hidden / np.linalg.norm(hidden[0]), atol=rounding)
+    assert np.abs(exported - vectors_of("tiny", words[:4])).max() > 0.01
+    ids = tokenizer_of(read_pretrained("exported")).encode(words[:4])[0].indices.reshape(4, -1).astype(int)
+    session = onnxruntime.InferenceSession("exported/model.onnx")
+    (found,) = session.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+    np.testing.assert_allclose(found, exported, atol=1e-5)
+
+
+def write_new_rows(words):
+    """Of one new label, and one old."""
+    rows = (
+        {"text": f"{words[n % 2 - 1]} {words[151 + n % 20]}", "labels": [("new", "t0")[n % 2]]}
+        for n in range(40)
     )
-    assert np.abs(vectors_of("exported", words[:4]) - vectors_of("tiny", words[:4])).max() > 0.01
+    Path("new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def test_retraining_keeps_the_encoder_and_its_labels_texts(tuned, words, tmp_path, monkeypatch, caplog):
+    shutil.copytree("tuned", tmp_path / "tuned")
+    shutil.copy("test.jsonl", tmp_path)
+    monkeypatch.chdir(tmp_path)  # where there is no encoder of that name
+    write_new_rows(words)
+    line = "--train new.jsonl --init-from tuned --out again --set finetune=false ranker=false"
+    run(train, line)
+    assert "kept rows have no text" in caplog.text
+    assert run(evaluate, "again new.jsonl")["p@1"] > 90
+    before = run(evaluate, "tuned test.jsonl --set ranker=false")["p@1"]
+    assert run(evaluate, "again test.jsonl")["p@1"] > before - 10
+    model = jslide.load("again").relabel({"added": words[5]}, ["t1"])
+    texts = [words[int(name[1:])] if name[0] == "t" else "" for name in model.label_names[:-1]] + [words[5]]
+    wanted = tokenizer_of(model.components["pretrained"].pretrained()).encode(texts)[0]
+    kept = model.components["pretrained"].label_tokens
+    np.testing.assert_equal((kept.offsets, kept.ids), (wanted.indptr, wanted.indices))
+
+
+@pytest.mark.slow
+def test_a_retrained_encoder_learns_new_labels_and_keeps_the_old(tuned, words):
+    write_new_rows(words)
+    settings = "epochs=20 learning_rate=0.03 encoder_learning_rate=0.001 batch_size=20"
+    run(train, f"--train new.jsonl --init-from tuned --out again --set {settings}")
+    old, new = (jslide.load(name).components["pretrained"] for name in ("tuned", "again"))
+    assert (old.weights["up_kernel"] != new.weights["up_kernel"]).any()
+    assert "pretrained" in jslide.load("again").rerankers[0].kinds
+    for flags in ("", "--set ranker=false"):
+        assert run(evaluate, f"again new.jsonl {flags}")["p@1"] > 90
+        before, after = (run(evaluate, f"{name} test.jsonl {flags}")["p@1"] for name in ("tuned", "again"))
+        assert after > before - 10
+
+
+@pytest.mark.slow
+def test_an_encoder_joins_a_sparse_base_model_only_with_validation_rows(tuned):
+    settings = "--set hidden=16 epochs=3 batch_size=16 learning_rate=0.03"
+    run(train, f"--train test.jsonl --out sparse {settings}")
+    line = f"--train test.jsonl --init-from sparse --out joined {settings} encoder=tiny finetune=false"
+    with pytest.raises(jslide.ConfigError, match="as --valid"):
+        run(train, line)
+    run(train, f"{line} --valid train.jsonl")
+    assert {"network", "pretrained"} <= jslide.load("joined").rerankers[0].kinds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["mpnet", "modernbert"])
+def test_every_weight_of_a_newer_architecture_is_tuned(make_encoder, words, tmp_path, architecture):
+    X, y = [" ".join([words[n % 4], *words[n + 4 : n + 8]]) for n in range(16)], ["w", "x", "y", "z"] * 4
+    settings = {"full_precision": True, "encoder_learning_rate": 0.003}
+    classifier = jslide.SlideClassifier(encoder=make_encoder(tmp_path, architecture), settings=settings)
+    assert classifier.fit(X, y).predict(X).tolist() == y
+    tuned = classifier.model_.components["pretrained"].pretrained().weights
+    assert all((tuned[name] != array).any() for name, array in read_pretrained(tmp_path).weights.items())
 
 
 def test_a_run_that_is_stopped_in_each_stage_resumes_to_the_same_model(tuned, monkeypatch):
@@ -181,7 +249,8 @@ def test_two_devices_split_the_batch_and_learn_as_much(tuned):
 def test_the_estimator_learns_from_few_rows_with_no_label_text(folder, words, caplog, finetune):
     caplog.set_level("INFO", "jslide")
     X, y = [f"{words[n % 4]} {words[n + 4]}" for n in range(16)], ["w", "x", "y", "z"] * 4
-    classifier = jslide.SlideClassifier(encoder=folder / "tiny", settings={"finetune": finetune}).fit(X, y)
+    settings = {"finetune": finetune, "full_precision": True}
+    classifier = jslide.SlideClassifier(encoder=folder / "tiny", settings=settings).fit(X, y)
     assert classifier.predict(words[:4]).tolist() == y[:4]
     assert (
         read_pretrained("tiny").weights["up_kernel"]
@@ -211,7 +280,8 @@ def test_the_batch_is_halved_until_it_fits(monkeypatch):
     [
         ("--set encoder=tiny", "needs --label-text"),
         ("--train ids.txt --set encoder=tiny", "rows are numbered features"),
-        ("--train train.jsonl --init-from tuned", "export --encoder"),
+        ("--train train.jsonl --init-from tuned --set encoder=other", 'tuned has "tiny"'),
+        ("--label-text labels.csv --init-from tuned --set encoder=tiny", "needs --train"),
         ("--train train.jsonl --set encoder=./missing/folder", "is no folder"),
     ],
 )

@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 import jslide
 from jslide.scoring import hardware
+from tests.server.conftest import started
 from tests.serving.conftest import TEXTS
 
 ROOT = Path(__file__).parents[2]
@@ -27,34 +29,47 @@ pytestmark = [
 EVERY_COMMAND = """
 import sys
 from jslide.cli import evaluate, export, predict, relabel
+from jslide.server import workers
 open("gone.txt", "w").write("t1")
 relabel.main("model fewer --remove gone.txt --overwrite".split())
 export.main("fewer small --compact --overwrite".split())
 predict.main("small test.jsonl --explain --search tables".split())
+export.main([sys.argv[1], "rounded", "--compact", "--overwrite"])
+for with_encoder in (sys.argv[1], "rounded"):
+    predict.main([with_encoder, "test.jsonl"])
 evaluate.main("small test.jsonl".split())
 print(sorted({"jax", "jaxlib", "flax", "optax", "sklearn"} & set(sys.modules)))
 """
+WITH_ENCODER = ROOT / "tests" / "storage" / "formats" / "format-3-encoder"
 
 
-def test_no_command_on_a_sparse_model_imports_jax():
-    done = subprocess.run(
-        [sys.executable, "-c", EVERY_COMMAND], env=ENVIRONMENT, capture_output=True, text=True
-    )
+def test_no_command_on_a_saved_model_imports_jax():
+    line = [sys.executable, "-c", EVERY_COMMAND, WITH_ENCODER]
+    done = subprocess.run(line, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1:] == ["[]"], done.stderr
 
 
 @pytest.mark.network
-def test_the_requirements_file_is_enough(tmp_path):
+def test_the_documented_light_install_is_small_and_enough(tmp_path):
     source, python = tmp_path / "source", tmp_path / "bare" / "bin" / "python"
-    shutil.copytree(ROOT / "jslide", source / "jslide")  # since a build litters its source
+    for name in ("jslide", "docs"):  # since a build litters its source
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", python.parents[1]], check=True)
     bare = {name: value for name, value in os.environ.items() if not name.startswith(("JAX", "PYTHON"))}
-    for what in (["-r", ROOT / "docs" / "examples" / "requirements-serving.txt"], ["--no-deps", source]):
-        subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *what], env=bare, check=True)
-    done = subprocess.run([python, "-c", EVERY_COMMAND], env=bare, capture_output=True, text=True)
-    assert json.loads(done.stdout.splitlines()[-2])["p@1"] > 70, done.stderr
+    commands = re.findall(r"(?m)^\$ pip (install --no-compile .*)", (source / "docs/serving.md").read_text())
+    for command in commands:
+        line = [sys.executable, "-m", "pip", "--python", python, *shlex.split(command), "-q"]
+        subprocess.run(line, env=bare, cwd=source, check=True)
+    files = (path for path in (python.parents[1] / "lib").rglob("*") if path.is_file())
+    assert len(commands) == 2 and sum(path.stat().st_size for path in files) < 450e6
+
+    line = [python, "-c", EVERY_COMMAND, WITH_ENCODER]
+    done = subprocess.run(line, env=bare, capture_output=True, text=True)
+    assert done.returncode == 0 and json.loads(done.stdout.splitlines()[-2])["p@1"] > 70, done.stderr
+    with started("rounded", "--workers", "2", python=python, environment=bare) as (_, client):
+        assert client.predict(texts=["bam ban"])[0]["labels"]
     line = [python, "-m", "jslide.predict", "model", "test.jsonl", "--devices", "2"]
     done = subprocess.run(line, env=bare, capture_output=True, text=True)
     assert (done.returncode, "needs JAX" in done.stderr) == (2, True)
@@ -109,36 +124,3 @@ def test_jax_is_started_only_for_a_gpu_that_it_can_use(monkeypatch, given, gpu, 
     monkeypatch.setattr(hardware, "has_nvidia_gpu", lambda: gpu)
     monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: name == installed or None)
     assert hardware.has_accelerator() == wanted
-
-
-def test_the_example_server_answers_through_a_swap(model, tmp_path):
-    model.save(tmp_path)
-    best = model.label_names[model.predict(TEXTS[:1])[0][0, 0]]
-    line = [sys.executable, ROOT / "docs" / "examples" / "server.py", tmp_path, "--port", "0"]
-    with subprocess.Popen(
-        line, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as server:
-
-        def post(**request):
-            connection = HTTPConnection("127.0.0.1", port, timeout=60)
-            connection.request("POST", "/", json.dumps({"texts": TEXTS[:1], "k": 1} | request))
-            with connection.getresponse() as response:
-                return response.status, list(json.load(response)[0]) if response.status == 200 else None
-
-        try:
-            port = int(server.stdout.readline().split()[-1])
-            assert (post(), post(k=0), post(only=["t3"])) == ((200, [best]), (400, None), (200, ["t3"]))
-            model.relabel(rename={best: "new"}).save(tmp_path, overwrite=True)
-            assert post() == (200, [best])  # from files that are gone
-            with ThreadPoolExecutor(1) as pool:
-                server.send_signal(signal.SIGHUP)
-                swapped = pool.submit(server.stdout.readline)
-                while not swapped.done():
-                    assert post() in ((200, [best]), (200, ["new"]))
-            assert (swapped.result(), post()) == ("Swapped\n", (200, ["new"]))
-            (tmp_path / "model.json").write_text("{")
-            server.send_signal(signal.SIGHUP)
-            assert server.stdout.readline().startswith("Keeping the old") and post() == (200, ["new"])
-        finally:
-            server.terminate()
-    assert server.returncode == 0

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from jslide.components.pretrained.bert_weights import embedding_shapes, layer_shapes
-from jslide.components.pretrained.forward import Architecture, State, Weights, forward
+from jslide.components.pretrained.forward import MASKED, Architecture, State, Weights, forward
 from jslide.nn.row_adam import RowAdam
 from jslide.nn.row_table import RowTable
 from jslide.ops.attention import attend
@@ -133,10 +133,13 @@ class _Packed:
         qkv = (qkv if frequencies is None else self._rotated(qkv, frequencies)).astype(matmul_dtype())
         if bias is None:
             return attend(qkv, packing, heads)
-        # The kernel takes no bias. An empty row attends to one slot of zeros, so as to stay finite.
-        rows = jnp.unstack(packing.to_rows(qkv).reshape(*packing.indices.shape, 3, heads, -1), axis=2)
-        lengths = jnp.maximum(packing.lengths, 1)
-        attended = jax.nn.dot_product_attention(*rows, bias=bias[None], key_value_seq_lengths=lengths)
+        # The kernel takes no bias.
+        rows = packing.to_rows(qkv).reshape(*packing.indices.shape, 3, heads, -1)
+        queries, keys, values = jnp.unstack(rows, axis=2)
+        scores = jnp.einsum("rqhd,rkhd->rhqk", queries, keys, preferred_element_type=jnp.float32)
+        scores = scores * rows.shape[-1] ** -0.5 + bias[None]
+        shares = jax.nn.softmax(jnp.where(packing.indices[:, None, None] == PAD, MASKED, scores))
+        attended = jnp.einsum("rhqk,rkhd->rqhd", shares.astype(values.dtype), values)
         return checkpoint_name(packing.to_stream(attended), KEPT)
 
     def scan(
