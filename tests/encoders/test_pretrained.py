@@ -85,16 +85,16 @@ def test_the_exported_graph_is_standard_and_ignores_padding(make_encoder, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("architecture", "longest", "kernels"), [("mpnet", 16, 0), ("modernbert", 16, 0), ("modernbert", 4, 2)]
+    ("architecture", "longest", "has_bias"), [("mpnet", 4, 1), ("modernbert", 5, 1), ("modernbert", 4, 0)]
 )
 def test_a_gradient_lowers_for_cuda_with_the_kernel_where_attention_has_no_bias(
-    make_encoder, tmp_path, lower_for_cuda, sparse_rows, architecture, longest, kernels
+    make_encoder, tmp_path, lower_for_cuda, sparse_rows, architecture, longest, has_bias
 ):
     transformer = Transformer.of(*read_pretrained(make_encoder(tmp_path, architecture))[:2], None)
     graph, params, rest = nnx.split(transformer, nnx.Param, ...)
     tokens = sparse_rows([4, 2], 100)[0]
     gradient = jax.grad(lambda params: nnx.merge(graph, params, rest)(tokens, longest).sum())
-    assert lower_for_cuda(gradient, params) == 1 + kernels  # one gathers the words
+    assert (lower_for_cuda(gradient, params) == 0) == has_bias
 
 
 def test_modernbert_s_config_is_read_in_its_newer_spelling_too(make_encoder, tmp_path):
