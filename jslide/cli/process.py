@@ -100,6 +100,8 @@ def _describe(error: Exception) -> str | None:
     """None for an error of the program's own, which keeps its traceback."""
     if isinstance(error, InputError):
         return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name in ("jax", "flax", "optax"):
+        return "this command needs JAX, and this install only predicts. Install jslide in full."
     if isinstance(error, OSError):
         place = "" if error.filename is None else f"{error.filename}: "
         return f"{place}{error.strerror}." if error.strerror else str(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib.util
 import ipaddress
 import logging
@@ -58,6 +59,9 @@ def _serve(arguments: argparse.Namespace, token: str | None) -> None:
                 "the CPU with JAX_PLATFORMS=cpu."
             )
         prepare_jax()
+    # Python's own thresholds: a refused request's traceback holds its body until the next collection.
+    gc.set_threshold(700, 10, 10)
+    gc.freeze()  # which then skips the imports, and leaves their pages shared between workers
     folder = ModelFolder(arguments.model)
     with listen(arguments.host, arguments.port) as listener:
         host, port = listener.getsockname()[:2]

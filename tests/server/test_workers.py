@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import time
+from unittest import mock
 
 import pytest
 
@@ -47,6 +48,7 @@ def test_a_moved_symlink_is_followed(model, tmp_path):
 
 
 def test_what_cannot_be_served_is_refused_before_it_listens(folder, monkeypatch):
+    monkeypatch.setattr(serve, "gc", mock.Mock())
     with pytest.raises(jslide.ModelError, match="does not exist"):
         serve.main(["missing"])
     with listen("127.0.0.1", 0) as taken, pytest.raises(jslide.ConfigError, match="cannot listen"):

@@ -70,9 +70,10 @@ def test_the_documented_light_install_is_small_and_enough(tmp_path):
     assert done.returncode == 0 and json.loads(done.stdout.splitlines()[-2])["p@1"] > 70, done.stderr
     with started("rounded", "--workers", "2", python=python, environment=bare) as (_, client):
         assert client.predict(texts=["bam ban"])[0]["labels"]
-    line = [python, "-m", "jslide.predict", "model", "test.jsonl", "--devices", "2"]
-    done = subprocess.run(line, env=bare, capture_output=True, text=True)
-    assert (done.returncode, "needs JAX" in done.stderr) == (2, True)
+    for command in ("predict model test.jsonl --devices 2", "train --train test.jsonl --out trained"):
+        line = [python, "-m", "jslide", *command.split()]
+        done = subprocess.run(line, env=bare, capture_output=True, text=True)
+        assert (done.returncode, "needs JAX" in done.stderr) == (2, True), done.stderr
 
 
 def test_threads_share_a_model_from_its_first_call(model):

@@ -17,6 +17,7 @@ from jax.experimental import multihost_utils
 from jslide.components.pretrained.embedding import embed
 from jslide.components.pretrained.encoder import SCALE
 from jslide.components.pretrained.groups import draw_negatives, in_groups, similar_groups
+from jslide.components.pretrained.hub import import_extra
 from jslide.components.pretrained.plan import EncoderPlan
 from jslide.components.pretrained.tokens import tokenizer_of
 from jslide.components.pretrained.towers import Mined, TextTowers
@@ -61,6 +62,8 @@ class Finetuning:
         self._latest: tuple[int, np.ndarray] | None = None  # a step count, and the labels' vectors at it
         self._pretrained = Transformer.of(*plan.pretrained[:2], plan.shards.mesh)
         if jax.default_backend() == "cpu":
+            for package in ("onnx", "onnxruntime"):  # now, and not once the training is done
+                import_extra(package)
             self._say_how_long()
 
     def frozen(self) -> dict[str, np.ndarray]:

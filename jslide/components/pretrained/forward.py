@@ -40,7 +40,8 @@ class Architecture:
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Architecture:
         given = {field.name: config[field.name] for field in dataclasses.fields(cls) if field.name in config}
-        return cls(**given | {name: tuple(config.get(name, ())) for name in ("rope_thetas", "windows")})
+        given |= {name: tuple(given[name]) for name in ("rope_thetas", "windows") if name in given}
+        return cls(**given)
 
     @property
     def is_modern(self) -> bool:
