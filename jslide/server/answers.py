@@ -77,6 +77,8 @@ def _read(schema: Schema, rows: list[Any]) -> Records:
         return records
     if schema.featurizer is None:
         raise DataError('the model was trained on numbered features. Send texts such as "3:0.5 17:1".')
+    if len(set().union(*rows)) > limits.COLUMNS:
+        raise DataError(f"records may have {limits.COLUMNS:,} distinct keys. Send only the model's columns.")
     options = schema.reading({})
     cells = object_cells([(rows, list(range(1, len(rows) + 1)))], "records", options, labelled=False)
     try:

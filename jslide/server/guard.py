@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import time
@@ -27,13 +28,6 @@ logger = logging.getLogger("jslide.server")
 _NEED_NO_TOKEN = ("/health", "/docs", "/openapi.json")
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    """As in RFC 9457, which Annif's clients expect too."""
-    detail = detail.encode(errors="backslashreplace").decode()
-    content = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
-    return JSONResponse(content, status, headers, "application/problem+json")
-
-
 class Guard:
     """ASGI middleware."""
 
@@ -44,16 +38,17 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, size = time.perf_counter(), 0
+        began, size, is_unread = time.perf_counter(), 0, True
         deadline = asyncio.get_running_loop().time() + limits.BODY_SECONDS
 
         async def receive_within_limits() -> Message:
-            nonlocal size
+            nonlocal size, is_unread
             try:
                 async with asyncio.timeout_at(deadline):
                     message = await receive()
             except TimeoutError:
                 raise HTTPException(408, f"the body took over {limits.BODY_SECONDS} seconds.") from None
+            is_unread = message.get("more_body", False)
             size += len(message.get("body", b""))
             self._queued_bytes += len(message.get("body", b""))
             self._check_size(size)
@@ -72,7 +67,16 @@ class Guard:
         except ClientDisconnect:
             pass
         except Exception as error:
-            await _as_problem(error, scope["path"])(scope, receive, send_and_count)
+            refusal = _as_problem(error, scope["path"])
+            start = {"status": refusal.status_code, "headers": refusal.raw_headers}
+            await send_and_count({"type": "http.response.start", **start})
+            await send({"type": "http.response.body", "body": refusal.body, "more_body": True})
+            # Closing on a client that is still sending would reset the connection before it reads the answer.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    while is_unread:
+                        is_unread = (await receive()).get("more_body", False)
+            await send({"type": "http.response.body"})
         finally:
             self._queued_bytes -= size
 
@@ -98,13 +102,20 @@ class Guard:
 def _as_problem(error: Exception, path: str) -> JSONResponse:
     invalid = 400 if path.startswith("/v1/") else 422  # Annif's API has no 422
     if isinstance(error, HTTPException):
-        return problem(error.status_code, error.detail, error.headers)
+        return _problem(error.status_code, error.detail, error.headers)
     if isinstance(error, ValidationError | RequestValidationError):
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))[:80] or "body"
-        return problem(invalid, f"{place}: {first['msg']}.")
+        return _problem(invalid, f"{place}: {first['msg']}.")
     if isinstance(error, InputError):
-        return problem(invalid, str(error))
+        return _problem(invalid, str(error))
     # Without its message, which may quote a row.
     logger.error(f"{type(error).__name__} in\n{''.join(traceback.format_tb(error.__traceback__))}")
-    return problem(500, "the server failed. Its log says where.")
+    return _problem(500, "the server failed. Its log says where.")
+
+
+def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    """As in RFC 9457, which Annif's clients expect too."""
+    detail = detail.encode(errors="backslashreplace").decode()
+    content = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+    return JSONResponse(content, status, headers, "application/problem+json")

@@ -86,8 +86,9 @@ def test_a_model_of_numbered_features_takes_lines_of_pairs(tmp_path):
         ('{"texts": ["a"], "only": ["nothing"]}', "none of the model's labels"),
         ('{"records": [{}]}', "cannot tell which"),
         (json.dumps({"texts": ["a"] * (limits.ROWS + 1)}), f"at most {limits.ROWS} items"),
+        (json.dumps({"records": [dict.fromkeys(range(limits.COLUMNS + 1))]}), "distinct keys"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_request_is_refused_by_its_cause_and_the_next_is_served(client, body, cause):
     response = client.post("/predict", data=body)
@@ -111,6 +112,8 @@ def test_a_large_body_is_refused_before_it_is_sent_or_as_it_arrives(client):
     connection.close()
     chunks = (b" " * (limits.BODY_BYTES // 4) for _ in range(6))
     assert client.post("/predict", data=chunks).status_code == 413
+    connection.request("POST", "/predict", b" " * 2 * limits.BODY_BYTES, {"Connection": "close"})
+    assert connection.getresponse().status == 413
     assert client.predict(texts=TEXTS[:1])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class Tokenizer:
         The matrix is a ragged array: a row's `indices` are its ids in order, with repeats, and a blank text
         has none. Whatever sorts a row or sums its duplicates spoils it.
         """
-        width, closing = load_tokenizer(self.json_text).get_vocab_size(), self._closing_ids()
+        width, closing = load_tokenizer(self.json_text).get_vocab_size(), self._closing_ids
         most, size = _MOST_CHARACTERS * self.max_tokens, -(-_BLOCK_TOKENS // self.max_tokens)
 
         def encode_block(start: int) -> tuple[csr_matrix, int]:
@@ -81,6 +82,7 @@ class Tokenizer:
             pending = [p for p in pending if len(texts[p]) > size and len(rows[p]) < 2 * self.max_tokens]
         return rows
 
+    @functools.cached_property
     def _closing_ids(self) -> list[int]:
         """The special tokens that follow a text."""
         special, around_text = self._ids(["", "a"])
