@@ -56,9 +56,8 @@ def server(line: list[Any], folder: Path) -> Iterator[tuple[psutil.Process, str]
     with listen("127.0.0.1", 0) as free:
         port = free.getsockname()[1]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
-    with subprocess.Popen(
-        [str(word).format(port=port) for word in line], cwd=folder, env=environment
-    ) as process:
+    words = [str(word).format(port=port) for word in line]
+    with subprocess.Popen(words, cwd=folder, env=environment, stdout=sys.stderr) as process:
         try:
             yield psutil.Process(process.pid), f"http://127.0.0.1:{port}/v1/projects/{PROJECT}/suggest"
         finally:

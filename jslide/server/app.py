@@ -23,13 +23,14 @@ from jslide.server.folder import POLL_SECONDS, ModelFolder
 from jslide.server.guard import Guard
 from jslide.server.metrics import Metrics
 
+_DESCRIBED: dict[str, Any] = {"additionalProperties": False, "examples": [{"texts": ["a cup"], "top_k": 3}]}
+
 
 class Predict(BaseModel):
     """It has either texts or records. The other fields are the predict command's options."""
 
-    model_config = ConfigDict(
-        extra="forbid", strict=True, json_schema_extra={"examples": [{"texts": ["a cup"], "top_k": 3}]}
-    )
+    # Unknown fields are refused afterwards, since pydantic would take seconds to describe a million.
+    model_config = ConfigDict(extra="allow", strict=True, json_schema_extra=_DESCRIBED)
 
     texts: list[str] | None = Field(None, max_length=limits.ROWS, fail_fast=True)
     records: list[dict[str, Any]] | None = Field(
@@ -105,6 +106,9 @@ async def _leave_to_guard(_: Request, error: Exception) -> Response:
 
 def _question(body: bytes) -> Question:
     given = Predict.model_validate_json(body)
+    if given.model_extra:
+        unknown, known = next(iter(given.model_extra))[:80], ", ".join(Predict.model_fields)
+        raise DataError(f"there is no field {unknown!r}. The fields are {known}.")
     if (given.texts is None) == (given.records is None):
         raise DataError('give either texts or records, as in {"texts": ["a cup of clay"]}.')
     # Decoded again as a file is, so that a category such as 1.10 keeps its spelling.

@@ -18,7 +18,7 @@ from scipy.sparse import csr_matrix
 
 from jslide.components.pretrained.bert_weights import in_8_bits
 from jslide.components.pretrained.embedding import embed
-from jslide.components.pretrained.files import read_pretrained
+from jslide.components.pretrained.files import read_pretrained, write_sentence_transformer
 from jslide.components.pretrained.forward import Architecture
 from jslide.components.pretrained.graph import build_graph
 from jslide.components.pretrained.hub import find_files
@@ -82,6 +82,14 @@ def test_the_exported_graph_is_standard_and_ignores_padding(make_encoder, tmp_pa
     inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
     (found,) = onnxruntime.InferenceSession(graph.SerializeToString()).run(["sentence_embedding"], inputs)
     np.testing.assert_allclose(found[:, :6], case["vectors"], atol=1e-5)
+
+
+def test_a_graph_that_is_too_large_for_one_file_takes_two(make_encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr("jslide.components.pretrained.files._MOST_ONNX_BYTES", 0)
+    pretrained = read_pretrained(make_encoder(tmp_path / "tiny"))
+    graph = build_graph(Architecture.of(pretrained.config), pretrained.weights)
+    write_sentence_transformer(out := tmp_path / "out", pretrained, graph)
+    assert (out / "model.onnx.data").is_file() and onnxruntime.InferenceSession(out / "model.onnx")
 
 
 @pytest.mark.parametrize(

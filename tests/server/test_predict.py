@@ -80,7 +80,7 @@ def test_a_model_of_numbered_features_takes_lines_of_pairs(tmp_path):
         ("{}", "either texts or records"),
         ('{"texts": "a"}', "texts: Input should be a valid array"),
         ('{"texts": ["a", 1]}', "texts.1"),
-        ('{"texts": ["a"], "k": 1}', "k: Extra inputs"),
+        ('{"texts": ["a"], "k": 1}', "no field 'k'"),
         ('{"texts": ["a"], "top_k": 0}', "top_k"),
         ('{"texts": ["a"], "threshold": 0.5, "precision": 0.5}', "not both"),
         ('{"texts": ["a"], "only": ["nothing"]}', "none of the model's labels"),
