@@ -38,9 +38,18 @@ def ours(exact: bool, hidden: jax.Array, head: jslide.SampledHead, targets: jax.
     return value, (hidden_grad, update.table.values)
 
 
+def plain(hidden: jax.Array, head: jslide.SampledHead, targets: jax.Array, **options: float) -> Any:
+    def loss(hidden: jax.Array, table: jax.Array) -> jax.Array:
+        return jslide.linear_cross_entropy(hidden.astype(matmul_dtype()), table, targets, **options)
+
+    return jax.value_and_grad(loss, (0, 1))(hidden, head.table.weights[...])
+
+
 VERSIONS = {
     "optax": functools.partial(whole_logits, jnp.float32),
     "optax, bfloat16 logits": functools.partial(whole_logits, jnp.bfloat16),
+    "linear_cross_entropy": plain,
+    "every option": functools.partial(plain, label_smoothing=0.1, z_loss=1e-4, softcap=30.0),
     "exact": functools.partial(ours, True),
     "sampled": functools.partial(ours, False),
 }
@@ -68,7 +77,7 @@ def main() -> None:
             "gb": round((memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e9, 2),
             "loss": round(float(value), 4),
         }
-        if name != "sampled":
+        if name not in ("sampled", "every option"):
             pairs = zip(gradients, wanted, strict=True)
             line["gradient_errors"] = [
                 round(float(optax.tree.norm(a[: len(b)] - b) / optax.tree.norm(b)), 4) for a, b in pairs

@@ -13,6 +13,7 @@ from jslide.lsh.active import active_set as active_set
 from jslide.lsh.checks import check_sampler as check_sampler
 from jslide.lsh.family import HashFamily as HashFamily
 from jslide.lsh.full import FullSampler as FullSampler
+from jslide.lsh.in_batch import InBatchSampler as InBatchSampler
 from jslide.lsh.minhash import MinHash as MinHash
 from jslide.lsh.mining import mine_negatives as mine_negatives
 from jslide.lsh.per_row import PerRowSampler as PerRowSampler
@@ -27,7 +28,9 @@ from jslide.model.model import Model as Model
 from jslide.model.model import load as load
 from jslide.nn.arithmetic import clip_by_global_norm as clip_by_global_norm
 from jslide.nn.arithmetic import global_norm as global_norm
+from jslide.nn.cross_entropy import linear_cross_entropy as linear_cross_entropy
 from jslide.nn.encoder import SparseEncoder as SparseEncoder
+from jslide.nn.gather import gather_rows as gather_rows
 from jslide.nn.head import SampledHead as SampledHead
 from jslide.nn.losses import LogitLoss as LogitLoss
 from jslide.nn.losses import Loss as Loss

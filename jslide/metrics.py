@@ -39,7 +39,8 @@ def ranking_metrics(
         training_rows: Their number, by default the sum of the counts, which is right for one label a row.
 
     Example:
-        >>> jslide.ranking_metrics(head.top_k(hidden, 10)[0], targets, ks=[10])["recall@10"]
+        >>> jslide.ranking_metrics([[4, 2], [1, 0]], [2, 3], ks=[2])["recall@2"]
+        50.0
     """
     ids, truth = np.asarray(ids), as_label_matrix(targets)
     if ids.ndim != 2 or ids.dtype.kind not in "iu" or len(ids) != truth.shape[0]:

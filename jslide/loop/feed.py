@@ -23,8 +23,9 @@ class Examples(NamedTuple):
     """Rows to train on, or to score. Each array and CSR matrix in them is a column of the data."""
 
     inputs: Any  # a pytree of them, which the encoder gets a batch of; a matrix as `SparseRows`
-    labels: csr_matrix  # its values weigh the labels in the loss
+    labels: csr_matrix
     exclude: Any = None  # [rows, 1]: the label that a row is, or -1
+    weights: Any = None  # [rows] float32, of the rows' losses
 
     def take(self, rows: np.ndarray) -> Examples:
         return jax.tree.map(lambda column: column[rows], self)
@@ -37,9 +38,8 @@ class Feed(NamedTuple):
     bounds: Any  # int32: step `first_step + i` takes the queued rows from bounds[i] up to bounds[i + 1]
     first_row: Any  # of the epoch
     first_step: Any = None
-    rate: Any = (
-        None  # [2] float32: what multiplies the learning rates as the epoch starts, and its change a row
-    )
+    # [2] float32: what multiplies the learning rates as the epoch starts, and its change a row
+    rate: Any = None
 
 
 @dataclass(frozen=True)

@@ -49,19 +49,22 @@ class Trainer:
 
     def step(self, state: TrainState, totals: Totals, sampler: Any, feed: Feed) -> tuple[TrainState, Totals]:
         network = self.network(state, sampler)
-        (inputs, targets, exclude), rate = self.layout.batch(feed, network.head.steps)
+        (inputs, targets, exclude, weights), rate = self.layout.batch(feed, network.head.steps)
 
         def loss(network: Network) -> tuple[jax.Array, Any]:
             more: dict[str, Any] = {
                 "negatives": network.hard_negatives(inputs),
                 "label_encoder": network.label_encoder,
             }
-            return network.head.loss(network.encoder(inputs), targets, exclude=exclude, **more)
+            return network.head.loss(
+                network.encoder(inputs), targets, exclude=exclude, weights=weights, **more
+            )
 
         (value, update), grads, table_grads = value_and_grads(loss, network)
-        network.head.update(update, *table_grads.pop(network.head.table, ()), rate_scale=rate)
+        # The loop stops a run that diverges, so no step takes the time to check its gradients.
+        network.head.step_if(None, update, table_grads.pop(network.head.table, ()), rate)
         for table, parts in table_grads.items():
-            table.update(*parts, rate_scale=rate)
+            table.step_if(None, parts, rate)
         with jax.numpy_dtype_promotion("standard"):  # Optax raises floats to the power of an int
             changes, optimizer = self.optimizer.update(grads, state.optimizer, params := _params(network))
             nnx.update(network, optax.apply_updates(params, optax.tree.scale(rate, changes)))

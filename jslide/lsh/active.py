@@ -31,7 +31,7 @@ class Active(NamedTuple):
 
 
 class Sampler(Protocol):
-    """Chooses the active set. It must be hashable, as a frozen dataclass is, and its methods pure.
+    """Chooses the active set. Its methods must be pure, and it must not change once a head has it.
 
     `check_sampler` tests one. To divide its work when the labels are split over devices, it may also have a
     `for_shard(count)`, which gives the sampler for one of `count` equal blocks of the labels.
@@ -58,6 +58,32 @@ class Sampler(Protocol):
             positives: The true labels, every one of which must be in the set.
             row_mask: [rows], false for padding.
         """
+
+
+class ByIdentity:
+    """Stands for a sampler that holds arrays, which `jax.jit` could neither hash nor compare."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.__wrapped__ = sampler
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __hash__(self) -> int:
+        return id(self.__wrapped__)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByIdentity) and other.__wrapped__ is self.__wrapped__
+
+
+def as_static(sampler: Sampler) -> Sampler:
+    try:
+        hash((sampler, *jax.tree.leaves(sampler)))
+    except TypeError:
+        return ByIdentity(sampler)
+    return sampler
 
 
 def active_set(

@@ -51,10 +51,6 @@ def check_sampler(
     labels, rows = len(table), len(hidden)
     if (sampled := getattr(sampler, "labels", labels)) != labels:
         raise ConfigError(f"the table has {labels} labels, but the sampler has {sampled}.")
-    try:
-        hash(sampler)
-    except TypeError:
-        raise AssertionError("a sampler must be hashable. Make it a frozen dataclass.") from None
     real = np.ones(rows, bool) if mask is None else np.asarray(mask, bool)
     # A true label is always active, which would hide its bias, so they are few, and change halfway.
     choices = np.random.default_rng(seed).permutation(labels)[np.arange(4) % labels].reshape(2, 2)

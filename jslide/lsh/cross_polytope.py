@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jslide.lsh.family import any_shape
 from jslide.ops import noise
 from jslide.ops.backend import matmul_dtype
 from jslide.ops.label_vectors import directions
@@ -33,6 +34,7 @@ class CrossPolytope:
             matmul_dtype()
         )
 
+    @any_shape
     def codes(self, functions: jax.Array, vectors: jax.Array, centre: jax.Array | None = None) -> jax.Array:
         return self.probes(functions, vectors, centre, depth=1)[..., 0]
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 
 
 class HashFamily(Protocol):
@@ -37,3 +40,16 @@ class HashFamily(Protocol):
             vectors: [n, width].
             centre: [width]. If it is given, hash v / |v| - centre, which fills the buckets more evenly.
         """
+
+
+def any_shape(codes: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Lets a family's `codes` take [..., width] vectors, for [..., tables] buckets."""
+
+    @functools.wraps(codes)
+    def of_any(
+        self: HashFamily, functions: Any, vectors: jax.Array, centre: jax.Array | None = None
+    ) -> jax.Array:
+        *shape, width = (vectors := jnp.asarray(vectors)).shape
+        return codes(self, functions, vectors.reshape(-1, width), centre).reshape(*shape, self.tables)
+
+    return of_any

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 
 from jslide.config.digits import check_digits
+from jslide.lsh.family import any_shape
 from jslide.ops import noise
 from jslide.ops.minhash import minhash_codes
 
@@ -41,6 +42,7 @@ class MinHash:
         """[digits, tables] uint32: each seed stands for a random order of the units."""
         return noise.bits(key, (self.digits, self.tables))
 
+    @any_shape
     def codes(self, functions: jax.Array, vectors: jax.Array, centre: jax.Array | None = None) -> jax.Array:
         top = min(max(vectors.shape[1] // _UNITS_PER_TOP, 1), _MOST_TOP)
         return minhash_codes(vectors, functions, top=top, base=self.bin_size, centre=centre)

@@ -58,7 +58,7 @@ def mine_negatives(
 
     Example:
         >>> mined = jslide.mine_negatives(hidden, head.table.weights[...], targets)
-        >>> loss, update = head.loss(hidden[batch], targets[batch], negatives=mined[batch, :2])
+        >>> loss, update = head.loss(hidden, targets, negatives=mined[:, :2])
     """
     if method not in ("auto", "tables", "exact") or k < 1:
         raise ConfigError(f"method must be auto, tables or exact, and k at least 1; got {method!r} and {k}.")

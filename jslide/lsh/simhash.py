@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jslide.errors import ConfigError
+from jslide.lsh.family import any_shape
 from jslide.ops import noise
 from jslide.ops.signs import MAX_DIGITS, sign_codes
 
@@ -19,6 +20,12 @@ class SimHash:
     Args:
         tables: Each has planes of its own.
         digits: The planes, and so the bits, of a bucket id.
+
+    Example:
+        >>> family = jslide.SimHash(tables=4, digits=10)
+        >>> planes = family.draw(jax.random.key(0), width=64)
+        >>> family.codes(planes, jnp.ones((2, 3, 64))).shape
+        (2, 3, 4)
     """
 
     tables: int
@@ -38,5 +45,6 @@ class SimHash:
     def draw(self, key: jax.Array, width: int) -> jax.Array:
         return noise.normal(key, (width, self.tables * self.digits)).astype(jnp.bfloat16)
 
+    @any_shape
     def codes(self, functions: jax.Array, vectors: jax.Array, centre: jax.Array | None = None) -> jax.Array:
         return sign_codes(vectors, functions, self.digits, centre)

@@ -43,12 +43,9 @@ class UnigramSampler:
     power: float = 0.75
 
     def __post_init__(self) -> None:
-        counts = np.array(self.counts, np.float64)
-        if counts.ndim != 1 or not counts.size or not np.all(np.isfinite(counts) & (counts >= 0)):
-            raise ConfigError("counts must be a vector with a finite number, at least 0, for each label.")
         if self.negatives < 1 or not 0 <= self.power <= 2:
             raise ConfigError(f"negatives must be at least 1, and power from 0 to 2; got {self}.")
-        object.__setattr__(self, "counts", counts)
+        object.__setattr__(self, "counts", checked_counts(self.counts))
 
     @property
     def labels(self) -> int:
@@ -86,6 +83,13 @@ class LogUniformSampler:
         self, tables: Lottery, key: jax.Array, hidden: jax.Array, positives: SparseRows, row_mask: jax.Array
     ) -> Active:
         return _draw(tables, key, self.negatives, positives)
+
+
+def checked_counts(given: npt.ArrayLike) -> np.ndarray:
+    counts = np.array(given, np.float64)
+    if counts.ndim != 1 or not counts.size or not np.all(np.isfinite(counts) & (counts >= 0)):
+        raise ConfigError("counts must be a vector with a finite number, at least 0, for each label.")
+    return counts
 
 
 def _lottery(weights: np.ndarray, negatives: int) -> Lottery:

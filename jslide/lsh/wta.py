@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jslide.config.digits import bucket_count, check_digits, wta_base
+from jslide.lsh.family import any_shape
 from jslide.ops import noise
 from jslide.ops.wta import wta_codes
 
@@ -56,6 +57,7 @@ class WTA:
         units = permutations.ravel()[:count].reshape(self.tables, self.digits, self.bin_size)
         return Bins(units.T.reshape(self.bin_size, self.digits * self.tables), None)
 
+    @any_shape
     def codes(self, functions: Bins, vectors: jax.Array, centre: jax.Array | None = None) -> jax.Array:
         return wta_codes(vectors, *functions, digits=self.digits, base=self._base, centre=centre)
 

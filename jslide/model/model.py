@@ -73,7 +73,7 @@ class Model:
     Example:
         >>> model = jslide.load("runs/shop")
         >>> ids, scores = model.predict(["a cup of clay"], k=2)
-        >>> [model.label_names[i] for i in ids[0]]
+        >>> names = [model.label_names[i] for i in ids[0]]
     """
 
     schema: Schema
@@ -308,7 +308,7 @@ class Model:
             its `row` number from 0, its `cosine` and its heaviest `words`.
 
         Example:
-            >>> model.explain(["a cup of clay"])[0][0].words
+            >>> words = model.explain(["a cup of clay"])[0][0].words
         """
         if "network" not in self.components:
             raise ConfigError(

@@ -31,6 +31,10 @@ class Gradient(abc.ABC):
     def squared_norm(self) -> jax.Array:
         """That of the same gradient as a dense array."""
 
+    @abc.abstractmethod
+    def is_finite(self) -> jax.Array:
+        """False if any number is inf or NaN, in which case an update skips it."""
+
     def __radd__(self, other: Any) -> Self:
         return self if isinstance(other, int) and other == 0 else self + other  # `sum` starts from 0
 
@@ -71,7 +75,8 @@ def clip_by_global_norm(gradients: Any, max_norm: Any) -> Any:
         max_norm: The most that it may be.
 
     Example:
-        >>> encoder_grads, update = jslide.clip_by_global_norm((encoder_grads, update), 1.0)
+        >>> gradients = jax.grad(head.loss, has_aux=True)(hidden, targets)
+        >>> hidden_grad, update = jslide.clip_by_global_norm(gradients, 1.0)
     """
     factor = max_norm / jnp.maximum(global_norm(gradients), max_norm)
     return jax.tree.map(
@@ -79,6 +84,15 @@ def clip_by_global_norm(gradients: Any, max_norm: Any) -> Any:
         gradients,
         is_leaf=_is_gradient,
     )
+
+
+def is_finite(gradients: Any) -> jax.Array:
+    """Of any pytree that `global_norm` takes."""
+    each = (
+        leaf.is_finite() if _is_gradient(leaf) else jnp.isfinite(leaf).all()
+        for leaf in jax.tree.leaves(gradients, _is_gradient)
+    )
+    return functools.reduce(jnp.logical_and, each, jnp.bool_(True))
 
 
 def _is_gradient(node: Any) -> bool:

@@ -14,13 +14,14 @@ from jslide.lsh.sharded import ShardSampler
 from jslide.nn.gradients import scored_rows
 from jslide.nn.targets import Targets
 from jslide.ops.shards import WHOLE
+from jslide.ops.sparse import PAD
 
 QUERIES = 128  # recent hidden vectors: enough to place their mean direction
 
 
 class Drawn(NamedTuple):
     active: Active  # stacked by shard
-    label_ids: Any  # of every shard's slots, for a label encoder. Empty slots have various real ids
+    label_ids: Any  # of every shard's slots, for a label encoder, with `PAD` in empty ones
     queries: Any
     trimmed: Any
 
@@ -43,7 +44,7 @@ def draw(
             same = (shards.join(targets.labels.ids[None]) == targets.labels.ids[None]).all()
             active = active._replace(log_chance=jnp.where(same, active.log_chance, jnp.nan))
         ids = shards.join(shards.global_ids(scored_rows(active.ids, block), block))
-        ids = jnp.where(ids < sampler.labels, ids, jnp.arange(len(ids), dtype=jnp.int32) % sampler.labels)
+        ids = jnp.where(ids < sampler.labels, ids, PAD)
         queries = hidden[np.arange(QUERIES) * len(hidden) // QUERIES]
         return Drawn(shards.stack(active._replace(trimmed=None)), ids, queries, jnp.int32(active.trimmed))  # type: ignore[arg-type]
 

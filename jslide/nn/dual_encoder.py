@@ -74,8 +74,9 @@ class DualEncoder(SparseEncoder):
         self._texts.set_value(tuple(map(put, texts)))
         self._is_free.set_value(put(has_rows | (np.diff(label_features.indptr) == 0)))
 
-    def encode_labels(self, ids: jax.Array) -> jax.Array:
-        return self._of_text(ids) + self.free_rows(jnp.where(self._is_free.get_value()[ids], ids, -1))
+    def encode_labels(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
+        is_free = mask & self._is_free.get_value()[ids]
+        return self._of_text(ids, mask) + self.free_rows(jnp.where(is_free, ids, -1))
 
     def load_label_vectors(self, vectors: jax.Array) -> None:
         """Sets the per-label embeddings so that `encode_labels` gives these, which may end in padding."""
@@ -87,9 +88,9 @@ class DualEncoder(SparseEncoder):
 
         self.free_rows.load(free_rows(self, vectors))
 
-    def _of_text(self, ids: jax.Array) -> jax.Array:
+    def _of_text(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
         features, values, offsets = self._texts.get_value()
-        totals = jnp.cumulative_sum(offsets[ids + 1] - offsets[ids], include_initial=True)
+        totals = jnp.cumulative_sum(jnp.where(mask, offsets[ids + 1] - offsets[ids], 0), include_initial=True)
         window, queue = jnp.array([0, len(ids)], jnp.int32), RowQueue(features, values, offsets[ids], totals)
         x = self.table(assemble(queue, window, len(ids), self.capacity(len(ids))))
         for kernel in self.kernels:
@@ -97,8 +98,6 @@ class DualEncoder(SparseEncoder):
         return x
 
     def capacity(self, slots: int) -> int:
-        """Room for the texts of any active set. Its empty slots repeat ids, going round all of them."""
-        labels = self.free_rows.rows
-        repeats = 1 + -(-slots // labels)  # the most slots that one label may take
-        longest = self._sizes[np.searchsorted(_counts(labels), -(-slots // repeats))]
-        return -(-repeats * longest // 64) * 64
+        """Room for the texts of any active set."""
+        counts = _counts(self.free_rows.rows)
+        return -(-self._sizes[np.searchsorted(counts, min(slots, counts[-1]))] // 64) * 64

@@ -1,13 +1,14 @@
 """The sampled loss from hidden vectors to gradients: gather, score, and differentiate.
 
 Each device scores its rows of the batch against its shard of the labels. The loss itself runs between the
-forward and the backward pass, on whole arrays, so it may be any function of the caller's.
+forward and the backward pass, on whole arrays, so it may be any function of the caller's. The exact loss of
+one label a row needs no such break, and makes its gradients in one pass.
 """
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +16,13 @@ import jax.numpy as jnp
 
 from jslide.errors import DataError
 from jslide.lsh.active import Active
-from jslide.nn.losses import LogitLoss, Loss
+from jslide.nn.derivatives import with_gradient
+from jslide.nn.losses import LogitLoss, Loss, squared_log_partition
 from jslide.nn.row_grad import Origin, RowGrad
-from jslide.nn.scoring import active_logits, roles, score, score_in_chunks
+from jslide.nn.scoring import active_logits, roles, score, score_in_chunks, score_logits
 from jslide.nn.targets import Targets
 from jslide.ops.backend import matmul_dtype
+from jslide.ops.cross_entropy import Linear, Regularizers, losses_and_gradients
 from jslide.ops.gather import TINY_SQUARE, gather_rows, inverse_lengths, through_unit
 from jslide.ops.meshes import axis_names
 from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
@@ -55,6 +58,8 @@ class Objective:
     batch: Shards = ONE_SHARD  # of the rows
     encodes: bool = False  # whether a label encoder adds to the label vectors
     in_chunks: bool = False
+    in_one_pass: bool = False
+    regularizers: Regularizers = field(default_factory=Regularizers)
 
     def __call__(
         self, weights: Weights, inputs: Inputs, active: Active, targets: Targets, log_prior: Any = None
@@ -62,17 +67,23 @@ class Objective:
         """The loss, and the gradients of the weights. `active` is stacked by shard."""
         split, kept = self.shards.split, self._devices.split
         inputs_spec = Inputs(self.batch.split, WHOLE, WHOLE)
+        weights, active, *fixed = jax.lax.stop_gradient((weights, active, inputs, targets.scored, log_prior))
+        if self.in_one_pass:
+            shares, rows = targets.weighted(self.label_weight_power).values, self.batch.split
+            specs = (split, split, inputs_spec, WHOLE, WHOLE, rows), (WHOLE, inputs_spec, split)
+            run = self._devices.map(self._one_pass, *specs)
+            losses, inputs_grad, weights_grad = run(weights, active, *fixed, jax.lax.stop_gradient(shares))
+            return with_gradient(jnp.sum(losses * shares), inputs, inputs_grad), weights_grad
+
         scores_spec = self.batch.split if isinstance(self.loss, LogitLoss) else WHOLE
         forward = self._devices.map(
             self._forward, (split, split, inputs_spec, WHOLE, WHOLE), (scores_spec, kept)
         )
         backward = self._devices.map(self._backward, (split, split, kept, scores_spec), (inputs_spec, split))
-
-        weights, active, *fixed = jax.lax.stop_gradient((weights, active, inputs, targets.scored, log_prior))
         scores, residuals = forward(weights, active, *fixed)
         value, scores_grad = jax.value_and_grad(self._loss)(scores, targets)
         inputs_grad, weights_grad = backward(weights, active, residuals, jax.lax.stop_gradient(scores_grad))
-        return _with_gradient(value, inputs, inputs_grad), weights_grad
+        return with_gradient(value, inputs, inputs_grad), weights_grad
 
     @property
     def _devices(self) -> Shards:
@@ -82,7 +93,12 @@ class Objective:
     def _loss(self, scores: Any, targets: Targets) -> jax.Array:
         if not isinstance(self.loss, LogitLoss):
             logits = scores[1] if targets.positions is None else take(scores[1], targets.positions)
-            return self.loss(scores[0], logits, targets.weighted(self.label_weight_power))
+            value = self.loss(scores[0], logits, targets.weighted(self.label_weight_power))
+            if z_loss := self.regularizers.z_loss:
+                value += z_loss * jnp.sum(
+                    squared_log_partition(scores[0], logits, targets.labels) * targets.weights
+                )
+            return value
         if (losses := self.loss.function(*scores)).shape != targets.counts.shape:
             raise DataError(f"a LogitLoss must give a loss for each row; got the shape {losses.shape}.")
         return jnp.sum(jnp.where(targets.counts > 0, losses, 0) * targets.weights)
@@ -108,7 +124,45 @@ class Objective:
             own: Any = shards.own(scores_grad[0], axis=1)
         else:
             own = self.batch.own(scores_grad[0]) * shares[0], jnp.where(shares[1], scores_grad[1], 0)
-        hidden_grad, vectors_grad, bias_grad, scale_grad = pullback(own)
+        return self._summed(weights, active, *pullback(own))
+
+    def _one_pass(
+        self,
+        weights: Weights,
+        active: Active,
+        inputs: Inputs,
+        positives: SparseRows,
+        log_prior: Any,
+        shares: jax.Array,
+    ) -> tuple[jax.Array, Inputs, Weights]:
+        """Each row's loss, and the gradients of their sum under `shares`."""
+        own = self.shards.unstack(active)
+        vectors, bias = self._gather(weights, own.ids, inputs.encoded, log_prior)
+        operands = functools.partial(self._operands, own)
+        (hidden, vectors), pullback = jax.vjp(operands, inputs.hidden, vectors, inputs.scale)
+        losses, grads = losses_and_gradients(
+            Linear(hidden, vectors, bias),
+            self.batch.own(own.positive_slots),
+            shares,
+            self.regularizers,
+            self.shards,
+            own.ids != PAD,
+        )
+        hidden_grad, vectors_grad, scale_grad = pullback((grads.hidden, grads.table.astype(vectors.dtype)))
+        gradients = self._summed(weights, active, hidden_grad, vectors_grad, grads.bias, scale_grad)
+        return self.batch.join(losses), *gradients
+
+    def _summed(
+        self,
+        weights: Weights,
+        active: Active,
+        hidden_grad: Any,
+        vectors_grad: Any,
+        bias_grad: Any,
+        scale_grad: Any,
+    ) -> tuple[Inputs, Weights]:
+        """From this device's gradients."""
+        shards = self.shards
         vectors_grad, bias_grad = self.batch.sum((vectors_grad, bias_grad))
         encoded_grad = shards.join(vectors_grad) if self.encodes else None
         inputs_grad = Inputs(shards.sum(hidden_grad), encoded_grad, self._devices.sum(scale_grad))
@@ -154,21 +208,30 @@ class Objective:
         bias: Any,
         scale: Any,
     ) -> Any:
-        shared, bound = active.ids.ndim == 1, self.scale if scale is None else None
+        hidden, vectors = self._operands(active, hidden, vectors, scale)
+        if isinstance(self.loss, LogitLoss) or self.regularizers.softcap is not None:
+            logits = self.regularizers.capped(active_logits(hidden, vectors, active, bias))
+            return logits if isinstance(self.loss, LogitLoss) else score_logits(logits, active, positives)
+        if self.in_chunks:
+            return score_in_chunks(hidden, vectors, active, positives, bias)
+        return score(
+            hidden, vectors, active, positives, bias=bias, bound=self.scale if scale is None else None
+        )
+
+    def _operands(
+        self, active: Active, hidden: jax.Array, vectors: jax.Array, scale: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """Scaled so that their dot products are the logits."""
+        shared = active.ids.ndim == 1
         if self.scale is not None:
             factors = inverse_lengths(hidden)
             # A zero vector has no direction, and would get a gradient a million times the others'.
-            hidden *= jnp.where(factors < _HUGE_FACTOR, (bound or scale) * factors, 0)
+            hidden *= jnp.where(factors < _HUGE_FACTOR, (self.scale if scale is None else scale) * factors, 0)
             if self.encodes or not shared:  # the others were gathered at length 1
                 vectors = vectors.astype(jnp.float32) * inverse_lengths(vectors.astype(jnp.float32))
         elif scale is not None:
             hidden *= scale
-        vectors = vectors.astype(matmul_dtype()) if shared else vectors
-        if isinstance(self.loss, LogitLoss):
-            return active_logits(hidden, vectors, active, bias)
-        if self.in_chunks:
-            return score_in_chunks(hidden, vectors, active, positives, bias)
-        return score(hidden, vectors, active, positives, bias=bias, bound=bound)
+        return hidden, vectors.astype(matmul_dtype()) if shared else vectors
 
     def _table_grad(self, table: jax.Array, ids: jax.Array, vectors_grad: jax.Array) -> RowGrad | jax.Array:
         if self.scale is None or self.encodes or ids.ndim == 2:
@@ -187,15 +250,3 @@ class Objective:
 def scored_rows(ids: jax.Array, block: int) -> jax.Array:
     """The rows of a shard that are read for an active set: with a set for each row, all of them."""
     return ids if ids.ndim == 1 else jnp.arange(block, dtype=jnp.int32)
-
-
-@jax.custom_jvp
-def _with_gradient(value: jax.Array, inputs: Inputs, gradients: Inputs) -> jax.Array:
-    """`value`, as a function of `inputs` too, whose gradients are already known."""
-    return value
-
-
-@_with_gradient.defjvp
-def _derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    terms = jax.tree.map(lambda gradient, change: jnp.sum(gradient * change), primals[2], tangents[1])
-    return primals[0], sum(jax.tree.leaves(terms), tangents[0])

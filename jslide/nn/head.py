@@ -16,26 +16,31 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jslide.errors import ConfigError, DataError
-from jslide.lsh.active import Sampler
+from jslide.lsh.active import Sampler, as_static
 from jslide.lsh.full import FullSampler
 from jslide.lsh.sharded import ShardSampler
 from jslide.lsh.shared import SharedSampler
+from jslide.nn import restoring
+from jslide.nn.arithmetic import is_finite
+from jslide.nn.derivatives import without_derivative
 from jslide.nn.drawing import QUERIES, draw, is_crowded
 from jslide.nn.gradients import Inputs, Objective, Weights
 from jslide.nn.head_model import as_model
 from jslide.nn.head_update import HeadUpdate
 from jslide.nn.label_encoder import LabelEncoder, encode, encode_all
 from jslide.nn.label_index import LabelIndex
-from jslide.nn.losses import LogitLoss, Loss, decoupled_loss
-from jslide.nn.row_adam import RowAdam
+from jslide.nn.losses import LogitLoss, Loss, decoupled_loss, softmax_loss
 from jslide.nn.row_grad import RowGrad
+from jslide.nn.row_optax import Optax
 from jslide.nn.row_table import RowTable, next_key, normal_rows
-from jslide.nn.targets import as_ids, as_targets, log_shares
+from jslide.nn.targets import Reduction, as_ids, as_targets, log_shares, row_shares
+from jslide.nn.updates import RowOptimizer, row_optimizer, without_decay
 from jslide.nn.variables import SamplerState, TrainingState, split_over
 from jslide.ops import noise
 from jslide.ops.chunked_softmax import chunk_size
-from jslide.ops.meshes import axis_names, reshard
-from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
+from jslide.ops.cross_entropy import Regularizers
+from jslide.ops.meshes import reshard
+from jslide.ops.shards import ONE_SHARD, WHOLE, Axes, Shards
 from jslide.ops.sparse import PAD, SparseRows
 from jslide.storage.folder import write_model
 
@@ -51,7 +56,7 @@ class SampledHead(nnx.Module):
     Args:
         labels: Their number.
         width: Of the hidden vectors.
-        optimizer: A `RowAdam`, or None for a head that is not trained.
+        optimizer: A `RowAdam`, a row-wise Optax optimizer, or None for a head that is not trained.
         rngs: An `nnx.Rngs`, or a random key.
         sampler: Chooses the active labels. The default is `SharedSampler(labels, 8192)`.
         loss: `decoupled_loss`, `softmax_loss`, `binary_loss`, or a `Loss` or `LogitLoss` of your own.
@@ -65,10 +70,10 @@ class SampledHead(nnx.Module):
         label_vectors: Where they come from: the head's own "table"; the `label_encoder` that you pass to
             each method, "encoder"; or the sum of "both".
         mesh: Splits the labels over the devices of its `axis`.
-        axis: A name of the mesh's, by default its last.
+        axis: A name of the mesh's, or a tuple of them; by default its last.
 
     Example:
-        >>> head = jslide.SampledHead(100_000, 64, jslide.RowAdam(3e-3), rngs=jax.random.key(0))
+        >>> head = jslide.SampledHead(10_000, 64, jslide.RowAdam(3e-3), rngs=jax.random.key(0))
         >>> (loss, update), hidden_grad = jax.value_and_grad(head.loss, has_aux=True)(hidden, targets)
         >>> head.update(update)
         >>> ids, logits = head.top_k(hidden, 5)
@@ -78,7 +83,7 @@ class SampledHead(nnx.Module):
         self,
         labels: int,
         width: int,
-        optimizer: RowAdam | None,
+        optimizer: RowOptimizer | Optax | None,
         *,
         rngs: nnx.Rngs | jax.Array,
         sampler: Sampler | None = None,
@@ -91,7 +96,7 @@ class SampledHead(nnx.Module):
         dtype: jax.typing.DTypeLike = jnp.float32,
         label_vectors: Literal["table", "encoder", "both"] = "table",
         mesh: Mesh | None = None,
-        axis: str | None = None,
+        axis: Axes | None = None,
     ) -> None:
         if scale is not None and not scale > 0:
             raise ConfigError(f"scale must be above 0, or None for dot products; got {scale}.")
@@ -102,10 +107,11 @@ class SampledHead(nnx.Module):
         self.scale, self.label_vectors = None if scale is None else float(scale), label_vectors
         self._loss, self._label_weight_power = nnx.static(loss), float(label_weight_power)
 
+        optimizer = row_optimizer(optimizer)
         key, table = next_key(rngs), functools.partial(RowTable, labels, mesh=mesh, axis=axis)
         first: dict[str, Any] = {"rngs": noise.fold_in(key, 0), "init_scale": init_scale, "dtype": dtype}
         self.table: Any = nnx.data(None if label_vectors == "encoder" else table(width, optimizer, **first))
-        undecayed = optimizer and dataclasses.replace(optimizer, weight_decay=0.0)
+        undecayed = without_decay(optimizer)
         self.bias = nnx.data(
             table(1, undecayed, rngs=noise.fold_in(key, 1), init_scale=bias_init_scale) if use_bias else None
         )
@@ -125,7 +131,7 @@ class SampledHead(nnx.Module):
 
     @property
     def steps(self) -> jax.Array | int:
-        """The number of updates so far."""
+        """The number of updates so far, without those that were skipped."""
         return self._steps.get_value() if self.table is None else self.table.steps
 
     def loss(
@@ -142,35 +148,51 @@ class SampledHead(nnx.Module):
         exclude: jax.Array | None = None,
         prior: jax.Array | None = None,
         loss: Loss | LogitLoss | None = None,
-        batch_axis: str | tuple[str, ...] | None = None,
+        batch_axis: Axes | None = None,
+        reduction: Reduction = "mean",
+        z_loss: float = 0.0,
+        softcap: float | None = None,
     ) -> tuple[jax.Array, HeadUpdate]:
-        """The mean loss of the rows that have a label and are in `mask`, and what to pass to `update`.
+        """The loss of the rows that have a label and are in `mask`, and what to pass to `update`.
 
         The loss has a first derivative by `hidden`, `weights`, `scale`, and whatever `label_encoder` and
-        `loss` close over.
+        `loss` close over. Asking for a second raises.
 
         Args:
             hidden: [..., width].
             targets: Label ids: [...] for one a row, or [..., n] with -1 in empty slots. Or `SparseRows` of
                 distinct ids, whose values weigh the labels.
             mask: [...], false for padding.
-            weights: [...], which multiply the rows' losses.
+            weights: [...], which multiply the rows' losses. A mean divides by their sum.
             exact: Score every label, in bounded memory unless the loss is a `LogitLoss`.
-            label_encoder: From [n] label ids to [n, width], for a head whose `label_vectors` need one.
+            label_encoder: From [n] label ids to [n, width], for a head whose `label_vectors` need one. Empty
+                slots repeat active labels. If it has a parameter `mask`, that is false for them.
             scale: A number in place of the head's, such as 1 over a learned temperature.
             negatives: Label ids of any shape, with -1 in empty slots, to be active beside the sample.
             exclude: [..., n] ids that are not a row's negatives, with -1 in empty slots.
             prior: [labels] counts or frequencies. The log of a label's share is added to its logit in this
                 loss alone, so that the head learns to rank as if all labels were equally common.
             loss: In place of the head's.
-            batch_axis: The mesh axis along which devices share out the rows. By default it is the one that
-                the type of `hidden` names, if the mesh's axes are explicit.
+            batch_axis: The mesh axes along which devices share out the rows. By default they are the explicit
+                ones that the type of `hidden` names, and all automatic ones that do not split the labels.
+            reduction: "mean" or "sum". "none" gives [...] losses, which have no derivative, and the update
+                of their sum.
+            z_loss: Adds this times the square of each row's logsumexp. Not with a `LogitLoss`.
+            softcap: Each logit becomes `softcap * tanh(logit / softcap)`, in this loss alone.
         """
         self._check_encoder(label_encoder)
-        batch = Shards.of_batch(hidden, batch_axis, self.shards.mesh)
-        batch = ONE_SHARD if self.shards.axis in axis_names(batch.axis) else batch
+        loss, regularizers = loss or self._loss, Regularizers(0.0, float(z_loss), softcap and float(softcap))
+        batch, rows = self.shards.of_batch(hidden, batch_axis), np.shape(hidden)[:-1]
         flat = self._flat(hidden, batch)
-        given = as_targets(targets, mask, weights, np.shape(hidden)[:-1], self.labels)
+        given = as_targets(targets, mask, weights, rows, self.labels, reduction)
+        has_one_label = not isinstance(targets, SparseRows) and len(given.labels.ids) == len(flat)
+        in_one_pass = exact and has_one_label and exclude is None and loss in (decoupled_loss, softmax_loss)
+        if z_loss and isinstance(loss, LogitLoss):
+            raise ConfigError("z_loss is for a softmax. A LogitLoss can add a penalty of its own.")
+        if softcap and exact and not in_one_pass and not isinstance(loss, LogitLoss):
+            raise ConfigError(
+                "softcap with exact=True needs one label a row, a built-in loss and no exclude."
+            )
         given = given if exclude is None else given.excluding(self._excluded(exclude, hidden))
         flat = jnp.where(given.counts[:, None] > 0, flat, 0)  # the other rows may hold anything, even NaN
         if negatives is not None:
@@ -181,19 +203,36 @@ class SampledHead(nnx.Module):
         shape = drawn.active.ids.shape[self.shards.axis is not None :]
         is_wide = len(shape) == 1 and shape[0] > chunk_size(batch.block(len(flat)))
         objective = Objective(
-            *(loss or self._loss, self._label_weight_power, self.scale, self.labels, self.shards, batch),
+            *(loss, self._label_weight_power, self.scale, self.labels, self.shards, batch),
             encodes=label_encoder is not None,
             in_chunks=is_wide and (exact or is_crowded(drawn.active)),
+            in_one_pass=in_one_pass,
+            regularizers=regularizers,
         )
         encoded = None if label_encoder is None else encode(label_encoder, drawn.label_ids, self.width)
         inputs = Inputs(flat, encoded, None if scale is None else jnp.asarray(scale, jnp.float32).reshape(()))
         log_prior = None if prior is None else log_shares(prior, self.labels)
-        value, gradients = objective(self._weights(), inputs, drawn.active, given, log_prior)
-        rows = (given.counts > 0).sum(dtype=jnp.float32)
-        return value, HeadUpdate.of(*gradients, drawn.queries, rows, drawn.trimmed)
+        evaluate = functools.partial(objective, self._weights(), active=drawn.active, log_prior=log_prior)
+        if reduction == "none":
+            why = 'with reduction="none" the head has no derivative. Pass weights, and "sum" or "mean".'
+            inputs, shares = without_derivative(why, (inputs, given.weights))
+            losses, gradients = jax.grad(  # the loss is linear in the rows' weights
+                lambda shares: evaluate(inputs, targets=given._replace(weights=shares)), has_aux=True
+            )(shares)
+            value = (losses * shares).reshape(rows)
+        else:
+            value, gradients = evaluate(inputs, targets=given)
+        flat_weights = None if weights is None else reshard(jnp.asarray(weights), WHOLE).ravel()
+        total = jax.lax.stop_gradient(row_shares(given.counts > 0, flat_weights, "sum").sum())
+        return value, HeadUpdate.of(gradients.table, gradients.bias, drawn.queries, total, drawn.trimmed)
+
+    def zero_update(self) -> HeadUpdate:
+        """An update that touches no label, to start a sum in a `scan`. It is as large as the table."""
+        table, bias = (each and each.zero_gradient() for each in (self.table, self.bias))
+        return HeadUpdate.of(table, bias, self._queries.get_value(), jnp.float32(0), jnp.int32(0))
 
     def update(self, update: HeadUpdate, *tied: RowGrad, rate_scale: Any = 1.0) -> None:
-        """One step of the optimizer, in place.
+        """One step of the optimizer, in place. If a gradient is not finite, nothing changes.
 
         Args:
             update: The second result of `loss`, or a sum or multiple of those. Stacked ones are summed.
@@ -205,13 +244,22 @@ class SampledHead(nnx.Module):
                 f"update takes the second result of the head's loss; got a {type(update).__name__}."
             )
         update = update.sum()
+        self.step_if(is_finite((update, tied, update.queries, rate_scale)), update, tied, rate_scale)
+
+    def step_if(
+        self, wanted: jax.Array | None, update: HeadUpdate, tied: Sequence[RowGrad], rate_scale: Any
+    ) -> None:
+        """`update`, where the caller decides whether to skip it. With None, it is never skipped."""
         if self.table is None:
-            self._steps.set_value(self.steps + 1)
+            self._steps.set_value(self.steps + (1 if wanted is None else wanted.astype(jnp.int32)))
         else:
-            self.table.update(update.table, *tied, rate_scale=rate_scale)
+            self.table.step_if(wanted, [update.table, *tied], rate_scale)
         if self.bias is not None and update.bias is not None:
-            self.bias.update(update.bias, rate_scale=rate_scale)
-        self._queries.set_value(update.queries[-QUERIES:])
+            self.bias.step_if(wanted, [update.bias], rate_scale)
+        queries = update.queries[-QUERIES:]
+        self._queries.set_value(
+            queries if wanted is None else jnp.where(wanted, queries, self._queries.get_value())
+        )
 
     def rebuild(self, *, same_hashes: bool = False, label_encoder: LabelEncoder | None = None) -> None:
         """Renews the sampler's tables from the label vectors. Stale ones add no bias, only variance.
@@ -266,11 +314,25 @@ class SampledHead(nnx.Module):
         if labels < self.labels:
             raise ConfigError(f"the head has {self.labels} labels, and cannot shrink to {labels}.")
         self.sampler, self.labels = nnx.static(_checked(sampler, labels)), int(labels)
+        key = next_key(rngs)
         if self.table is not None:
-            self.table.grow(labels, rngs=rngs)
+            self.table.grow(labels, rngs=key)
         if self.bias is not None:
-            self.bias.grow(labels, rngs=rngs, init_scale=0.0)
+            self.bias.grow(labels, rngs=noise.fold_in(key, 1))
         self._start_sampler()
+
+    def restore(self, saved: restoring.Saved) -> None:
+        """Takes the `nnx.state` of a head that was made with the same arguments, on any mesh or none.
+
+        Args:
+            saved: The folder in which Orbax saved it, or the state itself.
+        """
+        arrays, (sampler, rest) = restoring.read(saved), nnx.state(self, SamplerState, ...)
+        nnx.update(self, restoring.filled(rest, arrays, self.labels))
+        if restoring.fits(sampler, arrays):
+            nnx.update(self, restoring.filled(sampler, arrays, self.labels))
+        else:
+            self._start_sampler()
 
     def save(
         self,
@@ -296,7 +358,7 @@ class SampledHead(nnx.Module):
         if jax.process_index() == 0:
             write_model(folder, saved, overwrite)
 
-    def shard(self, mesh: Mesh | None, axis: str | None = None) -> None:
+    def shard(self, mesh: Mesh | None, axis: Axes | None = None) -> None:
         """Moves the head onto another `mesh` and `axis`, or with None to one device."""
         self.shards = Shards.along(mesh, axis)
         for table in filter(None, (self.table, self.bias)):
@@ -376,10 +438,13 @@ class SampledHead(nnx.Module):
         return reshard(jnp.asarray(hidden, jnp.float32), batch.split).reshape(-1, self.width)
 
 
+restoring.register_with_flax(SampledHead)
+
+
 def _checked(sampler: Sampler, labels: int) -> Sampler:
     if (sampled := getattr(sampler, "labels", labels)) != labels:
         raise ConfigError(f"the head has {labels} labels, but its sampler has {sampled}.")
-    return sampler
+    return as_static(sampler)
 
 
 @functools.partial(jax.jit, static_argnums=0)

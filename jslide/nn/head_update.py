@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jslide.errors import DataError
-from jslide.nn.arithmetic import Gradient, global_norm
-from jslide.nn.row_grad import RowGrad
+from jslide.nn.arithmetic import Gradient, global_norm, is_finite
+from jslide.nn.row_grad import RowGrad, by_row
 from jslide.nn.sealed import seal, unseal
 
 
@@ -23,7 +23,7 @@ class HeadUpdate(Gradient):
         table: The gradient. It is a dense array if each row has an active set of its own.
         bias: The same for the bias.
         notes: Sealed, since they are no gradients: some hidden vectors, to centre the hash tables on; the
-            rows that the loss is a mean of; and the negatives that were drawn but found no room.
+            summed weights of the examples; and the negatives that were drawn but found no room.
     """
 
     table: Any
@@ -74,6 +74,9 @@ class HeadUpdate(Gradient):
         total = self.sum()
         return jnp.square(global_norm((total.table, total.bias)))
 
+    def is_finite(self) -> jax.Array:
+        return is_finite((self.table, self.bias))
+
     def _replace(self, **changes: Any) -> HeadUpdate:
         return dataclasses.replace(self, **changes)
 
@@ -81,4 +84,6 @@ class HeadUpdate(Gradient):
 def _plus(first: Any, second: Any) -> Any:
     if (first is None) != (second is None):
         raise DataError("these gradients are not of the same head, and so do not add up.")
+    if origin := getattr(first, "origin", None) or getattr(second, "origin", None):
+        first, second = (x if isinstance(x, RowGrad) else by_row(x, origin, True) for x in (first, second))
     return None if first is None else first + second

@@ -38,8 +38,9 @@ class LogitLoss:
 
     Example:
         >>> def squared_hinge(logits, targets, weights):
-        ...     return jnp.sum(targets * relu(1 - logits) ** 2 + weights * relu(1 + logits) ** 2, axis=1)
-        >>> head.loss(hidden, labels, loss=jslide.LogitLoss(squared_hinge))
+        ...     misses = targets * jax.nn.relu(1 - logits) ** 2 + weights * jax.nn.relu(1 + logits) ** 2
+        ...     return misses.sum(axis=1)
+        >>> loss, update = head.loss(hidden, targets, loss=jslide.LogitLoss(squared_hinge))
     """
 
     function: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -81,6 +82,14 @@ def softmax_loss(negatives: jax.Array, logits: jax.Array, positives: SparseRows)
         jnp.where(top > NOTHING, negatives - top, 0), jnp.log(jnp.where(sums > 0, sums, 1))
     )
     return jnp.sum(totals * zeros.at[rows].add(values)) + _weighted_sum(take(top, rows) - logits, positives)
+
+
+def squared_log_partition(negatives: jax.Array, logits: jax.Array, positives: SparseRows) -> jax.Array:
+    """[rows]: what the z-loss penalizes."""
+    logits = jnp.where(positives.ids == PAD, NOTHING, logits)
+    top = jax.lax.stop_gradient(negatives.at[positives.rows].max(logits))
+    sums = jnp.exp(negatives - top).at[positives.rows].add(jnp.exp(logits - take(top, positives.rows)))
+    return jnp.where(top > NOTHING / 2, top + jnp.log(sums), 0) ** 2
 
 
 LOSSES: dict[str, Loss] = {"decoupled": decoupled_loss, "softmax": softmax_loss}

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jslide.errors import ConfigError
 from jslide.nn.head import SampledHead
-from jslide.nn.label_encoder import LabelEncoder
+from jslide.nn.label_encoder import LabelEncoder, call_encoder
 from jslide.nn.label_index import LabelIndex
 from jslide.nn.row_table import RowTable
 
@@ -56,5 +56,5 @@ class Network(nnx.Module):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _encode_labels(graph: Any, state: Any, ids: jax.Array) -> jax.Array:
-    return nnx.merge(graph, state).encode_labels(ids)
+def _encode_labels(graph: Any, state: Any, ids: jax.Array, mask: jax.Array) -> jax.Array:
+    return call_encoder(nnx.merge(graph, state).encode_labels, ids, mask)

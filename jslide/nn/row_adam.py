@@ -66,34 +66,32 @@ class RowAdam:
             jnp.zeros((), jnp.int32), tuple(jnp.zeros((rows, n), jnp.float32) for n in widths)
         )
 
+    def is_lazy(self, state: RowAdamState) -> bool:
+        return self.lazy
 
-def apply_rows(
-    optimizer: RowAdam,
-    table: jax.Array,
-    state: RowAdamState,
-    gradient: RowGrad | jax.Array,
-    rate_scale: Any = 1.0,
-) -> tuple[jax.Array, RowAdamState]:
-    """One step, in place if `table` and `state` are donated. A dense gradient touches every row."""
-    rate = optimizer.learning_rate
-    scalars = (
-        state.count,
-        jnp.asarray(rate(state.count) if callable(rate) else rate, jnp.float32) * rate_scale,
-    )
-    arrays = (_as_matrix(table), *state.moments)
-    if isinstance(gradient, RowGrad) and optimizer.lazy:
-        fused = gradient.by_direction
-        rule = functools.partial(_adam, optimizer, arrays[0].shape[1], fused is not None)
-        values: Any = _as_matrix(gradient.values if fused is None else fused)
-        values = gradient.terms if gradient.terms and sums_terms() else values
-        weights, *moments = update_rows(rule, arrays, gradient.ids, values, scalars)
-    else:
-        values = _as_matrix(to_dense(len(table), gradient) if isinstance(gradient, RowGrad) else gradient)
-        ids = jnp.arange(len(table), dtype=jnp.int32)[:, None]
-        weights, *moments = _adam(
-            optimizer, values.shape[1], False, ids, values.astype(jnp.float32), arrays, scalars
+    def step(
+        self, table: jax.Array, state: RowAdamState, gradient: RowGrad | jax.Array, rate_scale: Any = 1.0
+    ) -> tuple[jax.Array, RowAdamState]:
+        """In place if `table` and `state` are donated. A dense gradient touches every row."""
+        rate = self.learning_rate
+        scalars = (
+            state.count,
+            jnp.asarray(rate(state.count) if callable(rate) else rate, jnp.float32) * rate_scale,
         )
-    return weights.astype(table.dtype).reshape(table.shape), RowAdamState(state.count + 1, tuple(moments))
+        arrays = (_as_matrix(table), *state.moments)
+        if isinstance(gradient, RowGrad) and self.lazy:
+            fused = gradient.by_direction
+            rule = functools.partial(_adam, self, arrays[0].shape[1], fused is not None)
+            values: Any = _as_matrix(gradient.values if fused is None else fused)
+            values = gradient.terms if gradient.terms and sums_terms() else values
+            weights, *moments = update_rows(rule, arrays, gradient.ids, values, scalars)
+        else:
+            values = _as_matrix(to_dense(len(table), gradient) if isinstance(gradient, RowGrad) else gradient)
+            ids = jnp.arange(len(table), dtype=jnp.int32)[:, None]
+            weights, *moments = _adam(
+                self, values.shape[1], False, ids, values.astype(jnp.float32), arrays, scalars
+            )
+        return weights.astype(table.dtype).reshape(table.shape), RowAdamState(state.count + 1, tuple(moments))
 
 
 def _as_matrix(array: Any) -> jax.Array:
@@ -128,11 +126,11 @@ def _adam(
     weights = stored.astype(jnp.float32)
     weights -= rate * (direction + adam.weight_decay * weights if adam.weight_decay else direction)
     if stored.dtype == jnp.bfloat16:
-        weights = _round_at_random(weights, ids, count)
+        weights = round_at_random(weights, ids, count)
     return (weights, second, mean) if first else (weights, second)
 
 
-def _round_at_random(weights: jax.Array, ids: jax.Array, count: jax.Array) -> jax.Array:
+def round_at_random(weights: jax.Array, ids: jax.Array, count: jax.Array) -> jax.Array:
     """To one of the two nearest bfloat16 values, with probabilities that keep the mean."""
     columns = jax.lax.broadcasted_iota(jnp.int32, (1, weights.shape[1]), 1)
     jitter = noise.even_bits(noise.mix(count.astype(jnp.uint32)), ids, columns) >> np.uint32(16)

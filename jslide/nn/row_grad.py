@@ -85,6 +85,10 @@ class RowGrad(Gradient):
         origin = None if "ids" in changes else self.origin
         return RowGrad(**{"ids": self.ids, "values": self.values} | changes, origin=origin)
 
+    def at(self, ids: jax.Array) -> RowGrad:
+        """The same numbers, for other ids."""
+        return RowGrad(ids, self.values, by_direction=self.by_direction, terms=self.terms)
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], Origin | None]:
         return (self._sealed, self.values, self.by_direction, self.terms), self.origin
 
@@ -117,6 +121,14 @@ class RowGrad(Gradient):
             return self.shards.sum(jnp.where(part.ids == PAD, 0, squares).sum())
 
         return self.shards.map(of_shard, self.shards.split, WHOLE)(self.sum())
+
+    def is_finite(self) -> jax.Array:
+        def of_shard(part: RowGrad) -> jax.Array:
+            values = part.values if part.by_direction is None else part.by_direction
+            finite = jnp.isfinite(values).reshape(*part.ids.shape, -1).all(axis=-1)
+            return self.shards.sum((~finite & (part.ids != PAD) & (part.ids >= 0)).sum()) == 0
+
+        return self.shards.map(of_shard, self.spec, WHOLE)(self)
 
     @property
     def is_distinct(self) -> bool:
@@ -151,7 +163,9 @@ def add_rows(*gradients: RowGrad, rows: int | None = None) -> RowGrad:
         values = [
             part.values.astype(jnp.float32).reshape(-1, *part.values.shape[part.ids.ndim :]) for part in parts
         ]
-        ids, sums = sum_repeats(shards.local_ids(ids, block), jnp.concatenate(values), block)
+        # With a slot for each row, a sum keeps its shape however much is added, as a scan's carry must.
+        add = sum_repeats if len(ids) < block else _sum_by_row
+        ids, sums = add(shards.local_ids(ids, block), jnp.concatenate(values), block)
         origin = Origin(count, len(ids), shards) if count else None
         return RowGrad(shards.global_ids(ids, block), sums, origin=origin)
 
@@ -165,6 +179,22 @@ def sum_repeats(ids: jax.Array, values: jax.Array, rows: int) -> tuple[jax.Array
     first = first_indices(ids, rows)
     sums = jnp.zeros(values.shape, jnp.float32).at[first].add(values.astype(jnp.float32), mode="drop")
     return jnp.where(first == jnp.arange(len(ids), dtype=jnp.int32), ids, PAD), sums
+
+
+def _sum_by_row(ids: jax.Array, values: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    sums = jnp.zeros((rows, *values.shape[1:]), jnp.float32).at[ids].add(values, mode="drop")
+    return jnp.full(rows, PAD, jnp.int32).at[ids].set(ids, mode="drop"), sums
+
+
+def by_row(values: jax.Array, origin: Origin, touched: bool) -> RowGrad:
+    """From an array that is shaped and split like the table."""
+
+    def of_shard(values: jax.Array) -> RowGrad:
+        ids = origin.shards.global_ids(jnp.arange(len(values), dtype=jnp.int32), len(values))
+        ids = jnp.where(touched & (ids < origin.rows), ids, PAD)
+        return RowGrad(ids, values.astype(jnp.float32), origin=origin._replace(slots=len(values)))
+
+    return origin.shards.map(of_shard, origin.shards.split, origin.shards.split)(values)
 
 
 def to_dense(table_rows: int, gradient: RowGrad) -> jax.Array:

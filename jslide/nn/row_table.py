@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,16 +13,19 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jslide.errors import ConfigError, DataError
-from jslide.nn import updates
+from jslide.nn import restoring, updates
+from jslide.nn.arithmetic import is_finite
+from jslide.nn.derivatives import is_differentiating
 from jslide.nn.lookups import on_lookup
-from jslide.nn.row_adam import RowAdam, apply_rows
-from jslide.nn.row_grad import Origin, RowGrad, add_rows, sum_repeats, to_dense
+from jslide.nn.row_grad import Origin, RowGrad, add_rows, by_row, sum_repeats, to_dense
+from jslide.nn.row_optax import Optax
 from jslide.nn.targets import as_ids
+from jslide.nn.updates import RowOptimizer
 from jslide.nn.variables import TrainingState, partition_specs, split_over
 from jslide.ops import noise
 from jslide.ops.embedding import embed, embed_gradient
 from jslide.ops.meshes import reshard
-from jslide.ops.shards import ONE_SHARD, WHOLE, Shards
+from jslide.ops.shards import ONE_SHARD, WHOLE, Axes, Shards
 from jslide.ops.sparse import PAD, SparseRows, take
 
 
@@ -36,32 +39,32 @@ class RowTable(nnx.Module):
     Args:
         rows: The number of ids.
         width: Of each vector.
-        optimizer: A `RowAdam`, or None for a table that is not trained.
+        optimizer: A `RowAdam`, a row-wise Optax optimizer, or None for a table that is not trained.
         rngs: An `nnx.Rngs`, or a random key.
         init_scale: The standard deviation of the first weights.
         dtype: float32 or bfloat16.
         mesh: Splits the rows over the devices of its `axis`. `weights` then ends in rows of padding.
-        axis: A name of the mesh's, by default its last.
+        axis: A name of the mesh's, or a tuple of them; by default its last.
 
     Example:
         >>> words = jslide.RowTable(50_000, 64, jslide.RowAdam(1e-2), rngs=jax.random.key(0))
-        >>> vectors_grad = jax.grad(loss)(words(ids))
+        >>> vectors_grad = jax.grad(lambda vectors: vectors.sum())(words(ids))
         >>> words.update(words.gradient(ids, vectors_grad))
     """
 
-    shards, _rows = ONE_SHARD, 0  # as a pickle of release 0.1 has neither
+    shards, _rows, _init_scale = ONE_SHARD, 0, 0.01  # as a pickle of an earlier release may lack them
 
     def __init__(
         self,
         rows: int,
         width: int,
-        optimizer: RowAdam | None,
+        optimizer: RowOptimizer | Optax | None,
         *,
         rngs: nnx.Rngs | jax.Array,
         init_scale: float = 0.01,
         dtype: jax.typing.DTypeLike = jnp.float32,
         mesh: Mesh | None = None,
-        axis: str | None = None,
+        axis: Axes | None = None,
     ) -> None:
         if not 1 <= rows < PAD or width < 1:
             raise ConfigError(
@@ -69,12 +72,12 @@ class RowTable(nnx.Module):
             )
         if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
             raise ConfigError(f"a table's dtype must be float32 or bfloat16; got {jnp.dtype(dtype)}.")
-        self.optimizer, self._rows = nnx.static(optimizer), int(rows)
+        optimizer = updates.row_optimizer(optimizer)
+        self.optimizer, self._rows, self._init_scale = nnx.static(optimizer), int(rows), float(init_scale)
         self.shards = shards = Shards.along(mesh, axis)
         weights = normal_rows(next_key(rngs), float(init_scale), (int(rows), int(width)), dtype, shards)
         self.weights, self.state = nnx.Variable(weights, **split_over(shards)), TrainingState(None)
         if optimizer is not None:
-            updates.check_optimizer(optimizer)
             self.state = TrainingState(jax.eval_shape(optimizer.init, weights), **split_over(shards))
             self.state.set_value(shards.map(optimizer.init, shards.split, self._state_specs())(weights))
 
@@ -96,7 +99,13 @@ class RowTable(nnx.Module):
         Args:
             inputs: Ids [...], for vectors [..., width]; or `SparseRows`, for each row's weighted sum.
         """
-        shards = self.shards
+        shards, note = self.shards, on_lookup.get()
+        if self.optimizer and not note and is_differentiating():
+            raise ConfigError(
+                "no gradient reaches a RowTable that is looked up inside jax.grad. Look it up outside, "
+                "differentiate by the vectors, and pass that to its gradient(). For a frozen table, give "
+                "it no optimizer."
+            )
 
         def look_up(weights: jax.Array, inputs: jax.Array | SparseRows) -> jax.Array:
             own = self._own(inputs)
@@ -109,7 +118,6 @@ class RowTable(nnx.Module):
         vectors = shards.map(look_up, (shards.split, WHOLE), WHOLE)(weights, self._checked(inputs))
         if isinstance(inputs, jax.Array):  # split as the ids are
             vectors = reshard(vectors, jax.typeof(inputs).sharding.spec)
-        note = on_lookup.get()
         return note(self, inputs, vectors) if note and self.optimizer else vectors
 
     def gradient(self, inputs: jax.Array | SparseRows, of_vectors: jax.Array) -> RowGrad:
@@ -135,35 +143,48 @@ class RowTable(nnx.Module):
 
         return shards.map(of_block, WHOLE, shards.split)(self._checked(inputs), jnp.asarray(of_vectors))
 
+    def zero_gradient(self) -> RowGrad:
+        """A gradient that touches no row, to start a sum in a `scan`. It is as large as the table."""
+        return by_row(
+            jnp.zeros_like(self.checked_weights()), Origin(self.rows, 0, self.shards), touched=False
+        )
+
     def update(
         self, gradient: RowGrad | jax.Array, *more: RowGrad | jax.Array, rate_scale: Any = 1.0
     ) -> None:
-        """One step of the optimizer, in place.
+        """One step of the optimizer, in place. If a gradient is not finite, nothing changes.
 
         Args:
             gradient: A `RowGrad`, or an array shaped like `weights`.
             *more: Further gradients, which are added to it.
             rate_scale: Multiplies the learning rate of this step.
         """
-        optimizer = updates.check_optimizer(self.optimizer)
+        shape = self.checked_weights().shape
+        parts = [updates.checked_gradient(part, self.rows, shape) for part in (gradient, *more)]
+        self.step_if(is_finite((parts, rate_scale)), parts, rate_scale)
+
+    def step_if(
+        self, wanted: jax.Array | None, gradients: Sequence[RowGrad | jax.Array], rate_scale: Any
+    ) -> None:
+        """`update`, where the caller decides whether to skip it. With None, it is never skipped."""
+        if (optimizer := self.optimizer) is None:
+            raise ConfigError("this table has no optimizer, so it cannot be updated.")
         shards, block = self.shards, self.shards.block(self.rows)
         weights = self.checked_weights()
-        parts = [updates.checked_gradient(part, self.rows, weights.shape) for part in (gradient, *more)]
+        parts = [updates.checked_gradient(part, self.rows, weights.shape) for part in gradients]
         sparse = [part for part in parts if isinstance(part, RowGrad)]
         dense = [part for part in parts if not isinstance(part, RowGrad)]
         rows = add_rows(*sparse, rows=self.rows) if len(sparse) > 1 else next(iter(sparse), None)
 
-        def step(weights: jax.Array, state: Any, rows: Any, dense: list[jax.Array], rate_scale: Any) -> Any:
-            if rows is not None:
-                ids = shards.local_ids(rows.ids, block)
-                rows = RowGrad(ids, rows.values, by_direction=rows.by_direction, terms=rows.terms)
+        def step(weights: jax.Array, state: Any, rows: Any, dense: list[jax.Array], scalars: Any) -> Any:
+            rows = rows and rows.at(shards.local_ids(rows.ids, block))
             total: Any = sum(dense, 0 if rows is None else to_dense(block, rows)) if dense else rows
-            return apply_rows(optimizer, weights, state, total, rate_scale)
+            return updates.step_if(scalars[0], optimizer, weights, state, total, scalars[1])
 
         held = shards.split, self._state_specs()
         specs = *held, WHOLE if rows is None else rows.spec, shards.split, WHOLE
         weights, state = shards.map(step, specs, held)(
-            weights, self.state.get_value(), rows, dense, jnp.float32(rate_scale)
+            weights, self.state.get_value(), rows, dense, (wanted, jnp.float32(rate_scale))
         )
         self.weights.set_value(weights)
         self.state.set_value(state)
@@ -177,25 +198,38 @@ class RowTable(nnx.Module):
             weights = shards.put(np.asarray(weights)[: self.rows].reshape(self.rows, shape[1]), shards.split)
         self.weights.set_value(weights)
 
-    def shard(self, mesh: Mesh | None, axis: str | None = None) -> None:
+    def shard(self, mesh: Mesh | None, axis: Axes | None = None) -> None:
         """Moves the weights and their moments onto another `mesh` and `axis`, or with None to one device."""
         self._rows, self.shards = self.rows, Shards.along(mesh, axis)
-        self._place(lambda array: array[: self.rows])
+        self._place(self._on_host())
 
-    def grow(self, rows: int, *, rngs: nnx.Rngs | jax.Array, init_scale: float = 0.01) -> None:
+    def grow(self, rows: int, *, rngs: nnx.Rngs | jax.Array, init_scale: float | None = None) -> None:
         """Adds rows, in place and outside `jax.jit`. The old ones keep their weights and moments.
 
         Args:
             rows: Their new number.
             rngs: For the new weights.
-            init_scale: Their standard deviation.
+            init_scale: Their standard deviation, by default the table's own.
         """
-        if (added := rows - (before := self.rows)) < 0:
-            raise ConfigError(f"the table has {before} rows, and cannot shrink to {rows}.")
-        new = normal_rows(next_key(rngs), init_scale, (added, self.weights.shape[1]), self.weights.dtype)
-        weights, self._rows = np.concatenate([np.asarray(self.weights.get_value())[:before], new]), int(rows)
-        self._place(lambda array: np.pad(array[:before], ((0, added), (0, 0))))
-        self.load(weights)
+        if (added := rows - self.rows) < 0:
+            raise ConfigError(f"the table has {self.rows} rows, and cannot shrink to {rows}.")
+        scale = self._init_scale if init_scale is None else init_scale
+        new = normal_rows(next_key(rngs), scale, (added, self.weights.shape[1]), self.weights.dtype)
+        arrays = jax.tree.map(
+            lambda old, new: np.concatenate([old, new]) if old.ndim else old,
+            self._on_host(),
+            (new, self.optimizer and self.optimizer.init(new)),
+        )
+        self._rows = int(rows)
+        self._place(arrays)
+
+    def restore(self, saved: restoring.Saved) -> None:
+        """Takes the `nnx.state` of a table that was made with the same arguments, on any mesh or none.
+
+        Args:
+            saved: The folder in which Orbax saved it, or the state itself.
+        """
+        nnx.update(self, restoring.filled(nnx.state(self), restoring.read(saved), self.rows))
 
     def checked_weights(self) -> jax.Array:
         """The array of `weights`, or an error if it does not have this table's rows."""
@@ -207,19 +241,16 @@ class RowTable(nnx.Module):
             )
         return weights
 
-    def _place(self, change: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Takes each array that has a row for each id through the host, and `change`."""
+    def _on_host(self) -> Any:
+        """The weights and the optimizer's state, without padding."""
+        held = self.weights.get_value(), self.state.get_value()
+        return jax.tree.map(lambda x: np.asarray(x)[: self.rows] if x.ndim else np.asarray(x), held)
+
+    def _place(self, arrays: Any) -> None:
         shards = self.shards
-
-        def move(array: jax.Array) -> jax.Array:
-            return (
-                shards.put(change(np.asarray(array)), shards.split)
-                if array.ndim
-                else shards.put(np.asarray(array))
-            )
-
-        self.weights = nnx.Variable(move(self.weights.get_value()), **split_over(shards))
-        self.state = TrainingState(jax.tree.map(move, self.state.get_value()), **split_over(shards))
+        weights, state = jax.tree.map(lambda x: shards.put(x, shards.split if x.ndim else WHOLE), arrays)
+        self.weights = nnx.Variable(weights, **split_over(shards))
+        self.state = TrainingState(state, **split_over(shards))
 
     def _state_specs(self) -> Any:
         return partition_specs(self.state).get_value()
@@ -237,6 +268,9 @@ class RowTable(nnx.Module):
         ids = inputs.ids if isinstance(inputs, SparseRows) else inputs
         ids = self.shards.local_ids(jnp.where(ids == self.rows, ids - 1, ids), self.shards.block(self.rows))
         return inputs._replace(ids=ids) if isinstance(inputs, SparseRows) else ids
+
+
+restoring.register_with_flax(RowTable)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

@@ -38,18 +38,13 @@ def score(
     Returns:
         Each row's logsumexp over its negatives, each divided by its probability; and each true label's logit.
     """
+    if active.ids.ndim == 2:
+        return score_logits(active_logits(hidden, label_rows, active, bias), active, positives)
+    if len(hidden) * len(label_rows) > _MOST_CELLS:
+        return score_in_chunks(hidden, label_rows, active, positives, bias)
+    usable = bound if bound is not None and bound <= MAX_BOUND and bias is None else None
     slots = positives._replace(ids=active.positive_slots)
-    if active.ids.ndim == 1:
-        offsets = _offsets(active, bias)
-        if len(hidden) * len(label_rows) > _MOST_CELLS:
-            return chunked_softmax(hidden, label_rows, offsets, slots)
-        usable = bound if bound is not None and bound <= MAX_BOUND and bias is None else None
-        return shared_softmax(hidden, label_rows, offsets, slots, usable)
-    logits = active_logits(hidden, label_rows, active, bias) - active.log_chance
-    cells = slots.rows, slots.ids
-    is_negative = (active.ids != PAD).at[cells].set(False, mode="drop")
-    negatives = jax.nn.logsumexp(jnp.where(is_negative, logits, NOTHING), axis=1)
-    return negatives, logits.at[cells].get(mode="fill", fill_value=0)
+    return _uncorrected(active, *shared_softmax(hidden, label_rows, _offsets(active, bias), slots, usable))
 
 
 def score_in_chunks(
@@ -57,7 +52,16 @@ def score_in_chunks(
 ) -> tuple[jax.Array, jax.Array]:
     """`score` for a shared set, in bounded memory. It takes a third more work for each slot in use."""
     slots = positives._replace(ids=active.positive_slots)
-    return chunked_softmax(hidden, label_rows, _offsets(active, bias), slots)
+    return _uncorrected(active, *chunked_softmax(hidden, label_rows, _offsets(active, bias), slots))
+
+
+def score_logits(logits: jax.Array, active: Active, positives: SparseRows) -> tuple[jax.Array, jax.Array]:
+    """`score`, from what `active_logits` gives."""
+    cells, corrected = (positives.rows, active.positive_slots), logits - jnp.atleast_2d(active.log_chance)
+    is_negative = jnp.broadcast_to(active.ids != PAD, logits.shape).at[cells].set(False, mode="drop")
+    negatives = jax.nn.logsumexp(jnp.where(is_negative, corrected, NOTHING), axis=1)
+    is_spoiled = jnp.isnan(active.log_chance).any()  # as a set is that has no room for its true labels
+    return negatives, jnp.where(is_spoiled, jnp.nan, logits.at[cells].get(mode="fill", fill_value=0))
 
 
 def active_logits(hidden: jax.Array, label_rows: jax.Array, active: Active, bias: Any) -> jax.Array:
@@ -80,3 +84,8 @@ def roles(active: Active, positives: SparseRows) -> tuple[jax.Array, jax.Array]:
 def _offsets(active: Active, bias: jax.Array | None) -> jax.Array:
     offsets = -active.log_chance if bias is None else bias.astype(jnp.float32) - active.log_chance
     return jnp.where(active.ids == PAD, NOTHING, offsets)
+
+
+def _uncorrected(active: Active, negatives: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A true label may be another row's sampled negative, but for its own row it is certain."""
+    return negatives, logits + take(active.log_chance, active.positive_slots)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslide.errors import DataError
+from jslide.errors import ConfigError, DataError
 from jslide.ops.meshes import reshard
 from jslide.ops.shards import WHOLE
 from jslide.ops.sparse import PAD, SparseRows, take
+
+Reduction = Literal["mean", "sum", "none"]
 
 _LEAST_INDICATOR = 32  # with fewer labels, a list of ids may well have a position for each of them
 
@@ -28,10 +30,27 @@ def as_ids(given: jax.Array, count: int, name: str) -> jax.Array:
     return jnp.where((ids < 0) | (ids == PAD), PAD, jnp.minimum(ids, count)).astype(jnp.int32)
 
 
+def check_rows(shape: tuple[int, ...], **arguments: jax.Array | None) -> None:
+    for name, given in arguments.items():
+        if given is not None and np.shape(given) != shape:
+            raise DataError(f"{name} must have the shape {shape}, like hidden's; got {np.shape(given)}.")
+
+
+def row_shares(counts: jax.Array, weights: jax.Array | None, reduction: Reduction) -> jax.Array:
+    """What multiplies each row's loss. `counts` is false for a row that is ignored."""
+    if reduction not in ("mean", "sum", "none"):
+        raise ConfigError(f"reduction must be mean, sum or none; got {reduction!r}.")
+    shares = jnp.where(counts, jnp.float32(1) if weights is None else jnp.asarray(weights, jnp.float32), 0)
+    total = shares.sum()
+    return shares / jnp.where(total == 0, 1, total) if reduction == "mean" else shares
+
+
 class Targets(NamedTuple):
     labels: SparseRows  # an id that is too large cannot raise under `jax.jit`, so its value is NaN
-    counts: jax.Array  # [rows] float32: each row's labels; 0 outside the mask
-    weights: jax.Array  # [rows]: each row's share in a weighted mean of the rows that have a label
+    counts: (
+        jax.Array
+    )  # [rows] float32: each row's labels, with a soft one as its fraction; 0 outside the mask
+    weights: jax.Array  # [rows]: what multiplies each row's loss
     scored: SparseRows  # all that are not a row's negatives: its labels, and any excluded ids at a value of 0
     positions: jax.Array | None = None  # of the labels among those; None if nothing is excluded
 
@@ -53,16 +72,16 @@ class Targets(NamedTuple):
         )
 
     def weighted(self, label_weight_power: float) -> SparseRows:
-        """With values that make a sum over the labels a mean. Each of n labels gets n ** -power."""
+        """With values that make a sum over the labels the loss. Each of n labels gets n ** -power."""
         shares = self.weights * jnp.maximum(self.counts, 1) ** -label_weight_power
         return self.labels._replace(values=self.labels.values * take(shares, self.labels.rows))
 
 
-def as_targets(targets: Any, mask: Any, weights: Any, shape: tuple[int, ...], labels: int) -> Targets:
+def as_targets(
+    targets: Any, mask: Any, weights: Any, shape: tuple[int, ...], labels: int, reduction: Reduction = "mean"
+) -> Targets:
     """From the arguments of the head's loss. `shape` is that of the rows."""
-    for name, given in (("mask", mask), ("weights", weights)):
-        if given is not None and np.shape(given) != shape:
-            raise DataError(f"{name} must have the shape {shape}, like hidden's; got {np.shape(given)}.")
+    check_rows(shape, mask=mask, weights=weights)
     targets, mask, weights = jax.tree.map(lambda x: reshard(x, WHOLE), (targets, mask, weights))
     if not isinstance(targets, SparseRows):
         targets = SparseRows.from_padded(_distinct(targets, shape, labels))
@@ -71,9 +90,9 @@ def as_targets(targets: Any, mask: Any, weights: Any, shape: tuple[int, ...], la
     rows, ids = jnp.asarray(targets.rows, jnp.int32), as_ids(targets.ids, labels, "targets")
     if mask is not None:
         ids = jnp.where(take(jnp.asarray(mask).astype(bool).ravel(), rows, False), ids, PAD)
-    counts = jnp.zeros(targets.row_count, jnp.float32).at[rows].add((ids != PAD).astype(jnp.float32))
-    weights = 1.0 if weights is None else jnp.asarray(weights, jnp.float32).ravel()
-    shares = jnp.where(counts > 0, weights, 0) / jnp.maximum((counts > 0).sum(dtype=jnp.float32), 1)
+    fractions = jnp.where(ids == PAD, 0, jnp.fmin(jnp.abs(jnp.asarray(targets.values, jnp.float32)), 1))
+    counts = jnp.zeros(targets.row_count, jnp.float32).at[rows].add(fractions)
+    shares = row_shares(counts > 0, None if weights is None else jnp.ravel(jnp.asarray(weights)), reduction)
     values = jnp.where(ids == PAD, 0, jnp.where(ids == labels, jnp.nan, targets.values))
     true = SparseRows(jnp.where(ids == labels, 0, ids), values, jnp.asarray(targets.offsets, jnp.int32), rows)
     return Targets(true, counts, shares, true)

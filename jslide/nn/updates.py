@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jslide.errors import ConfigError, DataError
-from jslide.nn import row_adam
+from jslide.nn.arithmetic import is_finite
 from jslide.nn.row_adam import RowAdam, RowAdamState
 from jslide.nn.row_grad import RowGrad, add_rows
+from jslide.nn.row_optax import Optax, RowOptax, check_row_wise
 from jslide.nn.targets import as_ids
+from jslide.ops.sparse import PAD
+
+RowOptimizer = RowAdam | RowOptax
 
 
 def apply_rows(
     optimizer: RowAdam, table: jax.Array, state: RowAdamState, gradient: RowGrad | jax.Array
 ) -> tuple[jax.Array, RowAdamState]:
     """One step of `optimizer` on a bare array. It is in place if `table` and `state` are donated.
+
+    A gradient that is not finite is skipped.
 
     Args:
         optimizer: A `RowAdam`.
@@ -27,11 +36,34 @@ def apply_rows(
     Returns:
         The new table and state.
     """
-    check_optimizer(optimizer)
+    if not isinstance(optimizer, RowAdam):
+        raise ConfigError("apply_rows takes a jslide.RowAdam. For an Optax optimizer, use a jslide.RowTable.")
     table = jnp.asarray(table)
     if (kept := len(state.moments[0])) != len(table):
         raise DataError(f"the table has {len(table)} rows, but its state {kept}. Use optimizer.init(table).")
-    return row_adam.apply_rows(optimizer, table, state, checked_gradient(gradient, len(table), table.shape))
+    gradient = checked_gradient(gradient, len(table), table.shape)
+    return step_if(is_finite(gradient), optimizer, table, state, gradient, 1.0)
+
+
+def step_if(
+    wanted: jax.Array | None,
+    optimizer: RowOptimizer,
+    table: jax.Array,
+    state: Any,
+    gradient: RowGrad | jax.Array,
+    rate_scale: Any,
+) -> tuple[jax.Array, Any]:
+    """The optimizer's step, unless `wanted` is false."""
+    if wanted is None:
+        return optimizer.step(table, state, gradient, rate_scale)
+    is_sparse = False
+    if isinstance(gradient, RowGrad) and optimizer.is_lazy(state):  # no row is touched, so none is put back
+        is_sparse, gradient = True, gradient.at(jnp.where(wanted, gradient.ids, PAD))
+    return jax.tree.map(
+        lambda new, old: new if is_sparse and new.ndim else jnp.where(wanted, new, old),
+        optimizer.step(table, state, gradient, rate_scale),
+        (table, state),
+    )
 
 
 def merge_rows(table_rows: int, *gradients: RowGrad) -> RowGrad:
@@ -59,13 +91,20 @@ def checked_gradient(gradient: RowGrad | jax.Array, rows: int, held: tuple[int, 
     return gradient
 
 
-def check_optimizer(optimizer: object) -> RowAdam:
-    if not isinstance(optimizer, RowAdam):
+def row_optimizer(optimizer: RowOptimizer | Optax | None) -> RowOptimizer | None:
+    if isinstance(optimizer, Optax):
+        check_row_wise(optimizer := RowOptax(optimizer))
+    if not isinstance(optimizer, RowOptimizer | None):
         raise ConfigError(
-            f"a table's optimizer must be a jslide.RowAdam; got a {type(optimizer).__name__}. "
-            "Keep your Optax chain for the encoder."
+            f"a table's optimizer must be a jslide.RowAdam, or Optax's; got a {type(optimizer).__name__}."
         )
     return optimizer
+
+
+def without_decay(optimizer: RowOptimizer | None) -> RowOptimizer | None:
+    if isinstance(optimizer, RowOptax):
+        return dataclasses.replace(optimizer, decays=False)
+    return optimizer and dataclasses.replace(optimizer, weight_decay=0.0)
 
 
 def _checked(gradient: RowGrad, table_rows: int) -> RowGrad:

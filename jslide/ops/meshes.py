@@ -35,6 +35,12 @@ def reshard(x: Any, spec: PartitionSpec) -> Any:
     return jax.sharding.reshard(x, NamedSharding(where, _only(spec, set(mesh.explicit_axes))))
 
 
+def varying_alike(tree: Any) -> Any:
+    """Within the caller's `shard_map`, types every array as varying along each axis that any of them does."""
+    axes = set[str]().union(*map(_varying, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(axes - _varying(x))), to="varying"), tree)
+
+
 def axis_names(entry: Any) -> set[str]:
     """Of an entry of a `PartitionSpec`, or of a whole one."""
     if isinstance(entry, tuple | PartitionSpec):

@@ -18,6 +18,7 @@ from jslide.ops.meshes import axis_names, on_shards
 from jslide.ops.sparse import PAD
 
 WHOLE = PartitionSpec()
+Axes = str | tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -28,28 +29,34 @@ class Shards:
     """
 
     mesh: Mesh | None = None
-    axis: Any = None  # a name, or for a batch a tuple of them
+    axis: Any = None  # a name, or a tuple of them
 
     @classmethod
-    def along(cls, mesh: Mesh | None, axis: str | None = None) -> Shards:
+    def along(cls, mesh: Mesh | None, axis: Axes | None = None) -> Shards:
         """By default along the mesh's last axis."""
-        if mesh is not None and axis not in (None, *mesh.axis_names):
-            raise ConfigError(f"axis must be one of the mesh's, {mesh.axis_names}; got {axis!r}.")
+        if mesh is not None and not axis_names(axis) <= set(mesh.axis_names):
+            raise ConfigError(f"axis must be one of the mesh's, {mesh.axis_names}, or a tuple; got {axis!r}.")
         return cls() if mesh is None else cls(mesh, axis or mesh.axis_names[-1])
 
-    @classmethod
-    def of_batch(cls, array: Any, axis: Any, mesh: Any) -> Shards:
-        """The `axis` that an array's rows are to be split along, by default any that its type names."""
-        typed = jax.typeof(array).sharding
-        axis, mesh = axis or next(iter(typed.spec), None), mesh or typed.mesh
-        if axis is None:
-            return ONE_SHARD
-        mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    def of_batch(self, array: Any, axis: Axes | None) -> Shards:
+        """The axes that an array's rows are split along, beside these of the labels.
+
+        By default they are those that its type names. No type names a mesh's automatic axes, so the rows are
+        split along all of those that divide them. Each device would otherwise repeat the others' work.
+        """
+        typed, context = jax.typeof(array).sharding, jax.sharding.get_abstract_mesh()
+        mesh: Any = self.mesh or (context if typed.mesh.empty else typed.mesh)
         if not axis_names(axis) <= set(mesh.axis_names):
             raise ConfigError(f"batch_axis must be one of the mesh's, {mesh.axis_names}; got {axis!r}.")
-        if axis_names(axis) & set(jax.sharding.get_abstract_mesh().manual_axes):
+        if axis_names(axis) & set(context.manual_axes):
             raise ConfigError(f"your shard_map splits the batch already. Use update.pmean({axis!r}) instead.")
-        return cls(mesh, axis)
+        named, taken = axis or next(iter(typed.spec), None) or (), axis_names(self.axis)
+        axes = tuple(name for name in ((named,) if isinstance(named, str) else named) if name not in taken)
+        for name in () if axis else mesh.auto_axes:
+            is_free = name not in taken and name not in context.manual_axes
+            if is_free and math.prod(np.shape(array)[:-1]) % Shards(mesh, (*axes, name)).count == 0:
+                axes += (name,)
+        return Shards(mesh, axes) if axes else ONE_SHARD
 
     @property
     def count(self) -> int:
@@ -62,7 +69,7 @@ class Shards:
     @property
     def is_local(self) -> bool:
         """Whether this is within the caller's own `shard_map`, where a split array is one shard's block."""
-        return self.axis in jax.sharding.get_abstract_mesh().manual_axes
+        return bool(axis_names(self.axis) & set(jax.sharding.get_abstract_mesh().manual_axes))
 
     @property
     def can_queue(self) -> bool:

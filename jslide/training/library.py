@@ -76,8 +76,9 @@ def train_model(
         For each epoch its loss, precision and seconds, as in metrics.jsonl.
 
     Example:
-        >>> head = jslide.SampledHead(labels, 64, jslide.RowAdam(3e-3), rngs=nnx.Rngs(0))
-        >>> history = jslide.train_model(encoder, head, (images, ids), optax.adamw(1e-3), out="runs/images")
+        >>> encoder = nnx.Linear(inputs.shape[1], 64, rngs=nnx.Rngs(0))
+        >>> head = jslide.SampledHead(100, 64, jslide.RowAdam(3e-3), rngs=nnx.Rngs(1))
+        >>> history = jslide.train_model(encoder, head, (inputs, targets), optax.adamw(1e-3), epochs=2)
     """
     began, network, out = time.perf_counter(), Network(encoder, head), None if out is None else Path(out)
     examples, held = _examples(data, head.labels), _examples(valid, head.labels) if valid else None

@@ -310,7 +310,8 @@ def start_engine(
 def examples_of(data: Dataset, config: Config, schema: Schema | None) -> Examples:
     own = schema.own_labels(data.row_ids) if schema else None
     inputs = network_inputs(data.features, config.value_power or 1.0, config.normalize)
-    return Examples(inputs, data.weighted_labels(), None if own is None else own[:, None])
+    weights = None if data.weights is None else data.row_weights()
+    return Examples(inputs, data.labels, None if own is None else own[:, None], weights)
 
 
 def _describe(config: Resolved, data: Dataset, engine: Engine) -> str:

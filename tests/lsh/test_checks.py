@@ -83,8 +83,6 @@ def test_sets_for_each_row_are_judged_too():
 
 
 def test_misuse_is_named():
-    with pytest.raises(AssertionError, match="hashable"):
-        jslide.check_sampler(Uniform([]), TABLE, HIDDEN)
     with pytest.raises(jslide.ConfigError, match="200 labels, but the sampler has 9"):
         jslide.check_sampler(jslide.FullSampler(9), TABLE, HIDDEN)
     with pytest.raises(jslide.ConfigError, match="width"):

@@ -49,7 +49,7 @@ def test_masks_weights_and_several_labels_match_the_dense_loss(backend):
     head, weights = make(loss=jslide.softmax_loss), np.array([[1, 2, 3], [0, 0.5, np.nan]], np.float32)
     targets = np.zeros((2, 3, LABELS), np.float32)
     for place, ids in {(0, 0): [3, 5], (0, 1): [9, 2], (1, 0): [0, 1, 49], (1, 1): [4]}.items():
-        targets[place][ids] = weights[place] / np.sqrt(len(ids)) / 4
+        targets[place][ids] = weights[place] / np.sqrt(len(ids)) / (1 + 2 + 0 + 0.5)
     table = head.table.weights[...]
     dense = jax.jit(jax.value_and_grad(lambda h: -jnp.sum(targets * jax.nn.log_softmax(cosines(h, table)))))
     spoiled = np.where(MASK[..., None], HIDDEN, np.nan), np.where(MASK[..., None], SEVERAL, 999)
@@ -218,7 +218,7 @@ def test_x64_mode(lower_for_cuda):
         (lambda head: head.top_k(HIDDEN, 0), "k must"),
         (lambda head: head.top_k(HIDDEN[..., :5], 1), "head's width"),
         (lambda head: make(sampler=jslide.FullSampler(9)), "50 labels, but its sampler has 9"),
-        (lambda head: make(optimizer=optax.adam(0.1)), "RowAdam"),
+        (lambda head: make(optimizer="adam"), "RowAdam"),
         (lambda head: make(dtype=jnp.float16), "bfloat16"),
         (lambda head: make(scale=0), "scale"),
         (lambda head: jslide.SampledHead(LABELS, WIDTH, ADAM, rngs=0), r"jax.random.key\(0\)"),

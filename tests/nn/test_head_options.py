@@ -41,7 +41,7 @@ def test_a_tower_a_temperature_weights_and_a_closure_all_get_their_gradients(den
             p["hidden"], FEATURES @ p["tower"] + table * float(source == "both"), p["scale"]
         )
         logits += jnp.log(jnp.maximum(prior, 1))[None] - p["margin"] * jax.nn.one_hot(dense.y, 37)
-        return (dense.entropy(logits, dense.y) * p["weights"]).mean()
+        return (dense.entropy(logits, dense.y) * p["weights"]).sum() / p["weights"].sum()
 
     (value, update), grads = jax.jit(jax.value_and_grad(ours, has_aux=True))(params)
     wanted, (wanted_grads, table_grad) = jax.jit(jax.value_and_grad(plain, (0, 1)))(params, dense.table)

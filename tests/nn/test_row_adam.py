@@ -6,7 +6,6 @@ import optax
 import pytest
 
 from jslide import PAD, RowAdam, RowGrad, apply_rows, merge_rows
-from jslide.nn import row_adam as optim
 from jslide.nn.row_grad import to_dense
 from jslide.ops.backend import supports_pallas
 
@@ -57,7 +56,7 @@ def test_a_gradient_by_directions_updates_as_autodiff_s_does(backend):
     by_autodiff = jax.grad(lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True) * upstream).sum())
     exact = np.asarray(jax.jit(by_autodiff)(table))
     found, expected = (
-        jax.jit(optim.apply_rows, static_argnums=0)(adam, table, adam.init(table), gradient)
+        jax.jit(RowAdam.step, static_argnums=0)(adam, table, adam.init(table), gradient)
         for gradient in (
             RowGrad(ids, None, by_direction=upstream.take(ids, axis=0, mode="clip")),
             RowGrad(ids, exact.take(ids, axis=0, mode="clip")),

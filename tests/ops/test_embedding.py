@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jslide.nn.row_adam import RowAdam, apply_rows
+from jslide.nn.row_adam import RowAdam
 from jslide.nn.row_grad import RowGrad, to_dense
 from jslide.ops.embedding import embed, embed_gradient, is_nearly_dense
 from jslide.ops.sparse import PAD, SparseRows, stack_rows
@@ -80,8 +80,8 @@ def test_an_update_from_the_terms_equals_one_from_their_sums(backend, width, dty
     @jax.jit
     def step(table):
         touched, sums, terms = embed_gradient(SparseRows(*map(jnp.asarray, parts)), upstream, 20)
-        return apply_rows(adam, table, adam.init(table), RowGrad(touched, sums, terms=terms))[0]
+        return adam.step(table, adam.init(table), RowGrad(touched, sums, terms=terms))[0]
 
     table = jnp.zeros((20, width), dtype)
-    expected = apply_rows(adam, table, adam.init(table), dense.T @ upstream)[0]
+    expected = adam.step(table, adam.init(table), dense.T @ upstream)[0]
     np.testing.assert_allclose(*map(np.float32, (step(table), expected)), rtol=1e-2, atol=1e-5)

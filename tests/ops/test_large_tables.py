@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jslide.nn.row_adam import RowAdam, apply_rows
+from jslide.nn.row_adam import RowAdam
 from jslide.nn.row_grad import RowGrad
 from jslide.ops.embedding import embed
 from jslide.ops.gather import gather_rows
@@ -36,7 +36,7 @@ def test_rows_past_a_32_bit_offset_are_read_and_updated_like_any_other(backend, 
     np.testing.assert_array_equal(hashed(table)[ids], hashed(small))
 
     sums, gradient = table.sum(axis=1), 0.1 + jax.random.uniform(jax.random.key(1), small.shape)
-    update = jax.jit(apply_rows, static_argnums=0, donate_argnums=(1, 2))
+    update = jax.jit(RowAdam.step, static_argnums=0, donate_argnums=(1, 2))
     table, state = update(adam, table, adam.init(table), RowGrad(ids, gradient))
     small, small_state = update(adam, small, adam.init(small), gradient)
     np.testing.assert_allclose(table[ids], small, atol=1e-4)

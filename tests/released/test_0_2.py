@@ -91,4 +91,4 @@ def test_a_finished_run_is_only_scored_again_and_can_be_retrained(copied, capsys
     )
     model = jslide.load("new")
     assert "none is replaced" in caplog.text and model.training_rows == 562
-    assert model.rerankers and not model.is_calibrated and "neighbours" not in model.components
+    assert model.rerankers and not model.is_calibrated and "neighbours" in model.components

@@ -64,17 +64,17 @@ class TextTowers(nnx.Module):
     def hard_negatives(self, inputs: tuple[SparseRows, jax.Array]) -> jax.Array | None:
         return None if (mined := self.mined.get_value()) is None else mined.negatives[inputs[1]]
 
-    def encode_labels(self, ids: jax.Array) -> jax.Array:
-        free = self.free_rows(jnp.where(self._has_rows.get_value()[ids], ids, -1))
+    def encode_labels(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
+        free = self.free_rows(jnp.where(mask & self._has_rows.get_value()[ids], ids, -1))
         if not self.sizes.longest_label:
             return free
-        return free + directions(self.transformer(self._texts(ids), self.sizes.longest_label))
+        return free + directions(self.transformer(self._texts(ids, mask), self.sizes.longest_label))
 
-    def _texts(self, ids: jax.Array) -> SparseRows:
+    def _texts(self, ids: jax.Array, mask: jax.Array) -> SparseRows:
         """Should they not all fit, the longest lose their ends for this step."""
         (tokens, offsets), (_, longest, capacity) = self._tokens.get_value(), self.sizes
         cut_offs = jnp.arange(1, longest + 1, dtype=jnp.int32)[:, None]
-        choices = jnp.minimum((offsets[ids + 1] - offsets[ids])[None], cut_offs)
+        choices = jnp.minimum(jnp.where(mask, offsets[ids + 1] - offsets[ids], 0)[None], cut_offs)
         lengths = choices[(choices.sum(axis=1) <= capacity).sum() - 1]
         totals = jnp.cumulative_sum(lengths, include_initial=True)
         queue = RowQueue(tokens, jnp.ones(len(tokens), jnp.float32), offsets[ids], totals)
