@@ -41,7 +41,8 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
             mapping from labels to their own. None gives each row its best label, and any others from 0.5.
         precision: In place of `threshold`: the share of the labels that `predict` gives that should be right.
         label_text: What the labels mean. For texts, a mapping from labels to their text, which may have
-            labels that no row has. For a matrix, one of the same features with a row for each of `classes_`.
+            labels that no row has; or the path of a vocabulary, as for `--label-text`.
+            For a matrix, one of the same features with a row for each of `classes_`.
             "auto" takes the labels' names, if most share a word with the texts; None takes nothing.
         encoder: A pretrained text encoder to fine-tune beside the network: a Hugging Face name, or a folder.
         random_state: The seed.
@@ -171,7 +172,7 @@ class SlideClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Dense [rows, labels], as in `Model.probabilities`; but with one label a row, each row sums to 1."""
         rows = self._rows(X)
-        probabilities = self.model_.probabilities(rows)
+        probabilities = self.model_.probabilities(rows, parents=False)
         if self._form.kind != "single":
             return probabilities
         probabilities[~probabilities.any(axis=1)] = self.model_.label_counts

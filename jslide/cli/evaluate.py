@@ -23,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = make_parser(
         "evaluate",
         "Print P@k, nDCG@k, recall@k, PSP@k, PSnDCG@k, ECE@5, and F1 at a threshold, in percent over "
-        "all of FILE, as a JSON line.",
+        "all of FILE, as a JSON line. A hierarchy adds each level's figures, and those of predict --parents.",
         "labelled rows in any format that training takes",
         "how FILE is read, or neighbours, ranker, propensity_a and propensity_b (default: as in training)",
     )
@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     ks = sorted({*_USUAL_KS, *arguments.top_k})
     model = start_model(request)
     options = {"exclude": exclude, "propensity_a": a, "propensity_b": b, "search": arguments.search}
-    options["only"] = request.only
+    options |= {"only": request.only, "precision": arguments.precision}
     evaluation = measure(model, dataset, ks, threshold=chosen_threshold(arguments, model), **options)
     if out:
         write_file(out, _per_label(evaluation.by_label, [*schema.label_ids, *dataset.unknown_labels]))

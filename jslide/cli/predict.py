@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -47,8 +48,14 @@ def main(argv: list[str] | None = None) -> None:
         "--output", type=Path, metavar="FILE", help="write this file, whole or not at all, and print nothing"
     )
     parser.add_argument(
-        "--explain", action="store_true", help="add the words and cues behind each label, in jsonl"
+        "--explain", action="store_true", help="add the words and phrases behind each label, in jsonl"
     )
+    parser.add_argument(
+        "--parents",
+        action="store_true",
+        help="give a row with no selected label its deepest sure ancestor; or rank ancestors too",
+    )
+    parser.add_argument("--candidates", type=count, metavar="K", help="add the best K labels to each record")
     arguments = parser.parse_args(argv)
     output = None if arguments.output == Path("-") else arguments.output
     by_suffix = _SUFFIXES.get(output.suffix.lower(), "pairs") if output else "pairs"
@@ -80,24 +87,27 @@ def _records(arguments: argparse.Namespace, format: str) -> Iterator[str]:
     first = list(itertools.islice(blocks, 1 if is_regular(arguments.file) else 0))
     model, k = start_model(request), arguments.top_k
     threshold = chosen_threshold(arguments, model)
-    writer = PredictionWriter(format, schema.label_names, is_open_ended=bool(threshold and not k))
+    writer = PredictionWriter(format, schema.label_names, bool(threshold and not k), model.label_titles)
+    selection = {"threshold": arguments.threshold, "precision": arguments.precision}
+    gives_probabilities = bool(threshold or arguments.probabilities)
 
-    done, step = 0, max(_MOST_PREDICTIONS // min(k or _USUAL_K, schema.labels), 1)
+    widest = min(max(k or _USUAL_K, arguments.candidates or 0), schema.labels)
+    done, step = 0, max(_MOST_PREDICTIONS // widest, 1)
     for block in itertools.chain(first, blocks):
         for start in range(0, len(block), step):
             rows = block.take(np.arange(start, min(start + step, len(block))))
             exclude = None if exclusions is None else _rows_from(exclusions, done, len(rows))
             options: dict[str, Any] = {"exclude": exclude, "search": arguments.search, "only": request.only}
+            best = functools.partial(model.predict, rows, probabilities=gives_probabilities, **options)
             if threshold:
-                ids, scores = model.select(rows, threshold, k=k, **options)
+                ids, scores = model.select(rows, k=k, parents=arguments.parents, **selection, **options)
             else:
-                ids, scores = model.predict(
-                    rows, k or _USUAL_K, probabilities=arguments.probabilities, **options
-                )
+                ids, scores = best(k=k or _USUAL_K, parents=arguments.parents)
+            candidates = best(k=arguments.candidates) if arguments.candidates else None
             reasons = (
                 [list(map(_as_json, row)) for row in model.explain(rows, ids)] if arguments.explain else None
             )
-            yield writer.text(ids, scores, rows.row_ids, k and min(k, schema.labels), reasons)
+            yield writer.text(ids, scores, rows.row_ids, k and min(k, schema.labels), reasons, candidates)
             done += len(rows)
     if exclusions is not None and exclusions.shape[0] > done:
         raise DataError(

@@ -9,11 +9,10 @@ from pathlib import Path
 from jslide.cli.arguments import Parser
 from jslide.cli.jax_setup import prepare_jax
 from jslide.data.label_lists import read_label_list, read_renames
-from jslide.data.schema import Schema
 from jslide.data.sources import read_labelled
 from jslide.errors import DataError, counted
-from jslide.io.label_texts import read_label_texts
-from jslide.model.model import load
+from jslide.io.label_texts import LabelTexts, read_label_texts
+from jslide.model.model import Model, load
 from jslide.storage.run_folder import derived_model
 
 logger = logging.getLogger("jslide")
@@ -48,7 +47,7 @@ def _relabel(arguments: argparse.Namespace) -> None:
     if failures:
         raise failures[0]
     renamed = read_renames(arguments.rename, schema) if arguments.rename else {}
-    added = _read_added(arguments.add, schema) if arguments.add else {}
+    added = _read_added(arguments.add, old) if arguments.add else None
     for path, labels in ((arguments.remove, removed), (arguments.rename, renamed)):
         if path and not labels:
             logger.warning(f"{path} has no labels, and so changes nothing.")
@@ -63,15 +62,18 @@ def _relabel(arguments: argparse.Namespace) -> None:
             "The new model is not calibrated, and refuses --precision. To calibrate it, add --valid FILE."
         )
     model.save(arguments.out, arguments.overwrite)
-    merged = schema.labels + len(added) - len(set(removed)) - model.schema.labels
+    count = len(added.in_use()) if added else 0
+    merged = schema.labels + count - len(set(removed)) - model.schema.labels
     logger.info(
-        f"Saved a model of {counted(model.schema.labels, 'label')} in {arguments.out}: {len(added):,} added, "
+        f"Saved a model of {counted(model.schema.labels, 'label')} in {arguments.out}: {count:,} added, "
         f"{len(set(removed)):,} removed, {len(renamed):,} renamed, and {merged:,} fewer by merging."
     )
 
 
-def _read_added(path: str, schema: Schema) -> dict[str, str]:
-    given = read_label_texts(path, schema.options.encoding)
+def _read_added(path: str, model: Model) -> LabelTexts:
+    schema = model.schema
+    languages = schema.vocabulary.languages if schema.vocabulary else ()
+    given = read_label_texts(path, schema.options.encoding, languages, model.settings.get("path_separator"))
     if given.names is None:
         raise DataError("it names no labels. Give a table with the columns label and text.", given.source)
-    return dict(zip(given.spelled_as(schema.label_ids), given.texts, strict=True))
+    return given.spelled_as(schema.label_ids)

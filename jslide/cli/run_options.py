@@ -20,7 +20,7 @@ _PATH_HELP = {
     "test": "labelled rows to score the finished model on; they never pick weights",
     "valid": "labelled rows for early stopping, in place of a split of the training rows",
     "filter": "'row label' pairs that must not be predicted for the test rows",
-    "label_text": "what each label means: a table of labels and their text, or for numbered data a matrix",
+    "label_text": "the vocabulary: SKOS, or a table of labels and their text; for numbered data, a matrix",
     "init_from": "a model to start from; its words and labels are matched by name",
 }
 
@@ -55,10 +55,10 @@ def typed_keys(arguments: argparse.Namespace) -> set[str]:
 
 
 def check_inputs(config: Config, config_file: str | None) -> None:
-    if not (config.train or (config.encoder and config.label_text_file)):
-        remedy = " With no rows, an encoder needs --label-text FILE." * bool(config.encoder)
+    if not (config.train or config.label_text_file):
         raise ConfigError(
-            f"there is no training data. Give --train FILE, or a --config that sets train.{remedy}"
+            "there is no training data. Give --train FILE, or a --config that sets train. With no rows, a "
+            "new model needs --label-text FILE."
         )
     if config.filter and not config.test:
         raise ConfigError("--filter names labels of test rows, so it needs --test FILE.")

@@ -24,7 +24,7 @@ from jslide.config.files import read_settings_file
 from jslide.config.keys import KEYS, Config
 from jslide.config.unused import unused_keys
 from jslide.data.dataset import Dataset
-from jslide.data.label_text import labels_alone, read_meanings
+from jslide.data.label_text import Meanings, no_rows, read_meanings
 from jslide.data.schema import Schema
 from jslide.data.sources import read_exclusions, read_labelled, read_training
 from jslide.errors import ConfigError
@@ -34,7 +34,7 @@ from jslide.loop.resuming import inherit_settings, resumed_config
 from jslide.model.model import Model, load
 from jslide.storage import run_folder
 from jslide.storage.folder import has_model
-from jslide.training.inputs import base_reading, like_base, prepared
+from jslide.training.inputs import base_reading, following, like_base, prepared
 
 logger = logging.getLogger("jslide")
 
@@ -94,7 +94,7 @@ def _train(
     )
     starting = threading.Thread(target=_start_jax if is_large else None)
     starting.start()
-    config, data, schema = _read_training(config, given, typed_keys(arguments), base)
+    config, data, schema, base = _read_training(config, given, typed_keys(arguments), base)
     test, valid = (read_labelled(path, schema) if path else None for path in (config.test, config.valid))
     exclude = read_exclusions(config.filter, schema, test.labels.shape[0]) if config.filter and test else None
     read = time.perf_counter()
@@ -125,20 +125,26 @@ def _train(
 
 def _read_training(
     config: Config, given: dict[str, Any], typed: Collection[str], base: Model | None
-) -> tuple[Config, Dataset, Schema]:
+) -> tuple[Config, Dataset, Schema, Model | None]:
     if not config.train:
         if base:
             raise ConfigError("--init-from needs --train. To change labels with no rows, use jslide relabel.")
-        return config, *labels_alone(read_label_texts(config.label_text, config.encoding), config)
+        labels = read_label_texts(config.label_text, config.encoding, config.languages, config.path_separator)
+        return *prepared(config, *no_rows(labels, config), labels, None), None
     options = base_reading(base, config, given) if base else config
     path = config.label_text_file or (beside(config.train) if config.label_text == "auto" else None)
-    meanings = read_meanings(path, options.encoding) if path else config.label_text
-    listed = meanings.names or () if isinstance(meanings, LabelTexts) else ()
+    meanings: Meanings = config.label_text
+    if path:
+        meanings = read_meanings(path, options.encoding, config.languages, config.path_separator)
+    listed = (
+        [*(meanings.names or ()), *meanings.vocabulary.retired] if isinstance(meanings, LabelTexts) else ()
+    )
+    base = following(base, meanings)
     data, schema = read_training(config.train, options, base.schema if base else None, listed)
     config.check_sizes(schema.features, schema.labels)
     for warning in unused_keys(config, typed, schema.featurizer is not None).values():
         logger.warning(warning)
-    return prepared(config, data, schema, meanings, base)
+    return *prepared(config, data, schema, meanings, base), base
 
 
 def _with_saved(given: dict[str, Any], resume: bool) -> dict[str, Any]:

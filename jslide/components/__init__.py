@@ -11,6 +11,8 @@ from jslide.components.neighbours.by_encoder import EncoderNeighbours
 from jslide.components.neighbours.label_search import TextNeighbours
 from jslide.components.neighbours.neighbours import Neighbours
 from jslide.components.network.network import SparseNetwork
+from jslide.components.passages.passages import EncoderPassages, Passages
+from jslide.components.phrases.phrases import Phrases
 from jslide.components.pretrained.encoder import PretrainedEncoder
 
 COMPONENTS: list[Any] = [each for each in globals().values() if hasattr(each, "evidence")]

@@ -101,7 +101,9 @@ def parse_value(key: str, text: str) -> Any:
     # For a path or a column, these words could be its name.
     if word in _UNSET and getattr(Config, key) is None and key not in _NAMING_KEYS:
         return None
-    is_list = key in LIST_KEYS or (key == "label_column" and text[:1] == "[" and text[-1] == "]")
+    is_list = key in (*LIST_KEYS, "languages") or (
+        key == "label_column" and text[:1] == "[" and text[-1] == "]"
+    )
     if key in TEXT_KEYS or (key == "label_column" and not is_list):
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
         return text[1:-1] if quoted else text

@@ -16,6 +16,7 @@ import numpy as np
 
 from jslide.errors import ConfigError
 from jslide.io.options import LIST_KEYS, STORED_ONLY, ReadOptions
+from jslide.io.vocabulary import distinct, language_of
 
 
 def _key(kind: Any, default: Any = None, least: float = -math.inf, most: float = math.inf) -> Any:
@@ -24,6 +25,7 @@ def _key(kind: Any, default: Any = None, least: float = -math.inf, most: float =
 
 
 _TEXT = "text"  # any, where `str` is a path
+_LANGUAGES = "languages"  # a list of their codes
 _MOST = 2**31 - 2
 _BELOW_ONE = math.nextafter(1, 0)
 _ABOVE_ZERO = math.nextafter(0, 1)
@@ -45,6 +47,11 @@ class Config(ReadOptions):
     out: str | None = _key(str)
     features: int | None = _key(int, None, 1, _MOST)  # sizes that the training data is checked against
     labels: int | None = _key(int, None, 1, _MOST)
+
+    # Labels
+    single_label: bool | None = _key(bool)
+    languages: tuple[str, ...] = _key(_LANGUAGES, ())
+    path_separator: str | None = _key(_TEXT)  # between the steps of a label such as "Home > Kitchen"
 
     # Network
     subwords: bool = True
@@ -132,6 +139,11 @@ class Config(ReadOptions):
                 object.__setattr__(self, field.name, check_value(field.name, getattr(self, field.name)))
         if self.sampler == "per_row" and self.tables == 0:
             raise ConfigError("the per_row sampler needs tables. Set tables above 0, or sampler to shared.")
+        if self.path_separator and self.path_separator.strip() == self.label_separator.strip() != "":
+            raise ConfigError(
+                f"{self.label_separator!r} is both label_separator and path_separator. Set label_separator "
+                "to another mark, or to '' for one label a cell."
+            )
         if self.overlapping_digits and self.hash not in ("wta", "densified_wta"):
             raise ConfigError(f"overlapping_digits is for the wta hashes, but hash is {self.hash}.")
 
@@ -139,7 +151,8 @@ class Config(ReadOptions):
     def from_settings(cls, settings: Mapping[str, Any]) -> Config:
         for key in settings:
             check_key(key)
-        return cls(**settings)
+        # Paths often hold commas, as "Pots, Pans & Woks" does.
+        return cls(**{"label_separator": "|", **settings}) if _has_paths(settings) else cls(**settings)
 
     @classmethod
     def from_stored(cls, settings: Mapping[str, Any]) -> Config:
@@ -155,7 +168,8 @@ class Config(ReadOptions):
 
     @property
     def keeps_texts(self) -> bool:
-        return self.encoder is not None
+        """Phrases and passages are found in them, and a pretrained encoder reads them."""
+        return True
 
     def check_sizes(self, features: int, labels: int) -> None:
         """Those of the training data."""
@@ -175,6 +189,7 @@ class Config(ReadOptions):
 class Resolved(Config):
     """A config in which the data has decided every setting of the sparse network and its training."""
 
+    single_label: bool
     hidden: tuple[int, ...]
     scale: float
     value_power: float
@@ -218,6 +233,10 @@ FILE_KEYS = frozenset(
 FEATURE_KEYS = (*LIST_KEYS, "ngrams", "max_vocabulary", "subwords", "decimal")
 
 
+def _has_paths(settings: Mapping[str, Any]) -> bool:
+    return bool(separator := settings.get("path_separator")) and "|" not in str(separator)
+
+
 def check_key(key: str, valid: Sequence[str] = KEYS) -> None:
     if key in ("threshold", "precision") and key not in valid:
         raise ConfigError(
@@ -254,6 +273,11 @@ def _checked(key: str, value: Any, kind: Any, least: float, most: float) -> Any:
         if not items:
             raise ConfigError(f"{key} must have at least one width, as in [128].")
         return tuple(_checked(f"each width in {key}", item, int, least, most) for item in items)
+    if kind == _LANGUAGES:
+        tags = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(tag, str) and re.fullmatch(r"(?i)[a-z]{2,3}([-_]\w+)*", tag) for tag in tags):
+            raise ConfigError(f'{key} must be codes of languages, as in ["de", "en"]; got {value!r}.')
+        return tuple(distinct(map(language_of, tags)))
     if kind == _TEXT:
         if not isinstance(value, str):
             raise ConfigError(f'{key} must be text, such as "query: "; got {value!r}.')

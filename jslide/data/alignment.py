@@ -15,6 +15,7 @@ from jslide.data.dataset import Dataset, Featurized
 from jslide.data.label_names import in_ids_of, parted, warn_of_near_twins
 from jslide.data.schema import Schema
 from jslide.data.tfidf import Featurizer, fit_featurizer
+from jslide.data.vocabulary import without_retired
 from jslide.data.words import Named, positions_in
 from jslide.errors import DataError
 from jslide.io.columns import fold
@@ -59,8 +60,9 @@ def fit_ids(data: Dataset, options: ReadOptions, grow: Schema | None) -> tuple[D
                 "cannot name the rest. Use ids that the model has, or train a new model."
             )
         names = grow.label_names
+    declared = data.declared and sizes == (features, labels)
     schema = Schema(
-        features, labels, names, None, data.declared and sizes == (features, labels), _kept(options)
+        features, labels, names, None, declared, _kept(options), vocabulary=grow.vocabulary if grow else None
     )
     return replace(
         data, features=with_width(data.features, features), labels=with_width(data.labels, labels)
@@ -76,7 +78,7 @@ def fit_text(
     corpus: Corpus, options: Reading, grow: Schema | None, name: str, listed: Sequence[str] = ()
 ) -> tuple[Dataset, Schema]:
     rows, known = fit_features(corpus, options, grow, name)
-    named, separator = _parted(corpus, options, [*(known.label_names or ()), *listed], name)
+    named, separator = _parted(corpus, options, [*(known.label_names or ()), *known.retired, *listed], name)
     labels, schema = fit_labels(named, known)
     schema = replace(schema, options=replace(schema.options, label_separator=separator))
     warn_of_near_twins(named.names, name)
@@ -125,6 +127,7 @@ def fit_features(
         detected,
         old.rows_are_labels,
         options.keeps_texts,
+        old.vocabulary,
     )
     return _rows_of(corpus, featurizer), schema
 
@@ -164,6 +167,7 @@ def follow_ids(data: Dataset, schema: Schema, name: str) -> Dataset:
         warn_unseen_features(schema, name)
     if schema.label_names is not None and _are_numbers(schema.label_names):
         labels, names = _by_number(data.labels, schema.label_names)
+        labels, names = without_retired(labels, names, schema.retired, name)
         return replace(data, features=features, labels=labels, unknown_labels=names[schema.labels :])
     # Unknown labels close ranks, so that one huge id makes no huge array further on.
     ids, unknown = data.labels.indices, data.labels.indices >= schema.labels
@@ -199,9 +203,10 @@ def follow_text(corpus: Corpus, schema: Schema, options: ReadOptions, name: str)
     assert schema.featurizer is not None
     check_columns(corpus.columns, schema, name)
     known = _label_names(schema)
-    labels, names = in_ids_of(_parted(corpus, options, known, name)[0], known)
-    unknown = names[schema.labels :].to_pylist()
-    return replace(Dataset.of(_rows_of(corpus, schema.featurizer), labels), unknown_labels=unknown)
+    labels, written = in_ids_of(_parted(corpus, options, [*known, *schema.retired], name)[0], known)
+    labels, names = without_retired(labels, written.to_pylist(), schema.retired, name)
+    data = Dataset.of(_rows_of(corpus, schema.featurizer), labels)
+    return replace(data, unknown_labels=names[schema.labels :])
 
 
 def check_columns(columns: Columns, schema: Schema, name: str) -> None:

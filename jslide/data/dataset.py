@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from jslide.io.matrices import make_csr
+from jslide.io.matrices import make_csr, stacked
 
 SMALL_ROWS, FEW_LABELS = 25_000, 8192
 
@@ -50,6 +51,7 @@ class Dataset:
     weights: np.ndarray | None = None  # of the rows, all above 0
     label_features: csr_matrix | None = None  # [labels, features]: what the labels mean
     label_texts: Sequence[str] | None = None  # what those were made from
+    synonyms: Dataset | None = None  # an example for each. They are learnt from, and never held out
 
     @classmethod
     def of(cls, rows: Featurized, labels: csr_matrix) -> Dataset:
@@ -58,6 +60,32 @@ class Dataset:
     @property
     def unlabelled(self) -> Featurized:
         return Featurized(self.features, self.row_ids, self.texts, self.words)
+
+    @functools.cached_property
+    def examples(self) -> Dataset:
+        """All that an encoder trains on: the rows, and then the synonyms."""
+        return replace(self.joined(self.synonyms), synonyms=None) if self.synonyms else self
+
+    def with_synonyms(self, rows: np.ndarray) -> np.ndarray:
+        """The indices in `examples` of these rows, and of all synonyms."""
+        first, count = self.labels.shape[0], self.synonyms.labels.shape[0] if self.synonyms else 0
+        return np.append(rows, np.arange(first, first + count, dtype=rows.dtype))
+
+    def joined(self, other: Dataset) -> Dataset:
+        """With the rows of `other` after its own. What those lack is blank."""
+        blanks, words = [""] * other.labels.shape[0], self.words
+        if words is not None:
+            words = stacked([words, csr_matrix(other.features.shape) if other.words is None else other.words])
+        is_weighted = self.weights is not None or other.weights is not None
+        return replace(
+            self,
+            features=stacked([self.features, other.features]),
+            labels=stacked([self.labels, other.labels]),
+            words=words,
+            weights=np.append(self.row_weights(), other.row_weights()) if is_weighted else None,
+            row_ids=None if self.row_ids is None else [*self.row_ids, *(other.row_ids or blanks)],
+            texts=None if self.texts is None else [*self.texts, *(other.texts or blanks)],
+        )
 
     @property
     def is_small(self) -> bool:
@@ -100,4 +128,5 @@ class Dataset:
             weights=None if self.weights is None else self.weights[rows],
             label_features=self.label_features,
             label_texts=self.label_texts,
+            synonyms=self.synonyms,
         )

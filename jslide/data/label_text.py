@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -14,6 +16,7 @@ from jslide.data.dataset import Dataset
 from jslide.data.memory import fit_features
 from jslide.data.schema import Schema
 from jslide.data.tfidf import with_terms
+from jslide.data.vocabulary import settled, updated, with_paths, without_retired
 from jslide.data.words import count_terms, positions_in
 from jslide.errors import DataError, counted
 from jslide.io.label_texts import LabelTexts, label_texts_in
@@ -21,6 +24,7 @@ from jslide.io.matrices import column_counts, make_csr, with_width
 from jslide.io.options import ReadOptions
 from jslide.io.pairs import is_binary, read_binary, read_matrix
 from jslide.io.streams import TextFile
+from jslide.io.vocabulary import Vocabulary, distinct
 from jslide.io.xmc import first_content, parse_header
 
 logger = logging.getLogger("jslide")
@@ -28,31 +32,42 @@ logger = logging.getLogger("jslide")
 Meanings: TypeAlias = LabelTexts | sparse.csr_matrix | str  # or "auto", or "none"
 
 
-def read_meanings(path: str, encoding: str) -> LabelTexts | sparse.csr_matrix:
+def read_meanings(
+    path: str, encoding: str, languages: Sequence[str] = (), path_separator: str | None = None
+) -> LabelTexts | sparse.csr_matrix:
     if is_binary(path, ReadOptions()):
         return read_binary(path)
     with TextFile(path, encoding) as file:
         header = None if file.binary_format() else parse_header(first_content(file.head()))
-        return read_matrix(file, ReadOptions())[0] if header else label_texts_in(file)
+        return (
+            read_matrix(file, ReadOptions())[0] if header else label_texts_in(file, languages, path_separator)
+        )
 
 
 def with_meanings(
-    data: Dataset, schema: Schema, meanings: Meanings, earlier: sparse.csr_matrix | None = None
+    data: Dataset,
+    schema: Schema,
+    meanings: Meanings,
+    earlier: sparse.csr_matrix | None = None,
+    path_separator: str | None = None,
 ) -> tuple[Dataset, Schema]:
-    """`data` with its `label_features`, and both with any labels and terms that only those have.
+    """`data` with its `label_features`, and both with the labels and terms that the vocabulary leaves them.
 
     A label that is given no meaning keeps any that it has in `earlier`, the features of a model before.
     """
+    given = _matched(meanings, schema) if isinstance(meanings, LabelTexts) else None
+    if given and given.texts and not any(map(str.strip, given.texts)):
+        meanings = "auto"  # the file has only links or synonyms, so the names may still be words
+    labels, schema = _with_vocabulary(data.labels, schema, given, path_separator)
     texts: list[str] | None = None
-    if isinstance(meanings, LabelTexts):
-        if schema.featurizer is None:
-            cause = "the rows are numbered features, so the labels need a matrix of the same features."
-            raise DataError(cause, meanings.source)
-        schema, texts = _matched(meanings, schema)
+    if isinstance(meanings, LabelTexts) and given:
+        new = list(schema.label_ids)[0 if earlier is None else earlier.shape[0] :]
+        text_of = {name: name for name in new if path_separator} | given.in_use()  # a path is its own text
+        texts = [text_of.get(name, "") for name in schema.label_ids]
         schema, features = _from_texts(texts, schema)
     elif not isinstance(meanings, str):
         schema, features = _from_matrix(meanings, schema)
-    elif meanings == "auto" and _names_are_words(schema):
+    elif meanings == "auto" and (_names_are_words(schema) or not labels.shape[0]):
         has_text = np.zeros(0) if earlier is None else np.diff(earlier.indptr)
         texts = [
             "" if i < len(has_text) and has_text[i] else n for i, n in enumerate(schema.label_names or ())
@@ -68,27 +83,53 @@ def with_meanings(
         features = _filled(features, earlier, schema)
     sizes = {
         "features": with_width(data.features, schema.features),
-        "labels": with_width(data.labels, schema.labels),
+        "labels": with_width(labels, schema.labels),
     }
     data = replace(data, **sizes, label_features=features, label_texts=texts)
     return data, replace(schema, rows_are_labels=_rows_are_labels(data, schema))
 
 
-def labels_alone(given: LabelTexts, options: ReadOptions) -> tuple[Dataset, Schema]:
-    """A training set with no rows, for a model that knows its labels only by their text."""
-    if not any(map(str.strip, given.texts)):
+def with_synonyms(data: Dataset, schema: Schema, all_titles: bool) -> tuple[Dataset, Schema]:
+    """With an example for each synonym, and for the title of each label that has one, or for `all_titles`."""
+    vocabulary, featurizer = schema.vocabulary or Vocabulary(), schema.featurizer
+    pairs = [
+        (text, label)
+        for name, label in schema.label_ids.items()
+        if all_titles or name in vocabulary.synonyms
+        for text in distinct(
+            [vocabulary.titles.get(name, name * all_titles), *vocabulary.synonyms.get(name, [])]
+        )
+    ]
+    if not (pairs and featurizer):
+        return data, schema
+    texts, ids = [text for text, _ in pairs], np.array([label for _, label in pairs])
+    counts = featurizer.count(texts)
+    featurizer = with_terms(featurizer, counts.names)
+    schema = replace(schema, featurizer=featurizer, features=len(featurizer.vocabulary))
+    rows = replace(featurizer.from_counts(counts, {}), texts=texts)
+    synonyms = Dataset.of(rows, make_csr(None, ids, np.arange(len(ids) + 1), schema.labels))
+    logger.info(f"The vocabulary gives {counted(len(texts), 'training example')}: titles and synonyms.")
+    known = None if data.label_features is None else with_width(data.label_features, schema.features)
+    features = with_width(data.features, schema.features)
+    return replace(data, features=features, label_features=known, synonyms=synonyms), schema
+
+
+def no_rows(given: LabelTexts, options: ReadOptions) -> tuple[Dataset, Schema]:
+    """An empty training set, for a model that knows its labels only from their vocabulary."""
+    texts = [*given.texts, *itertools.chain.from_iterable(given.vocabulary.synonyms.values())]
+    if not any(map(str.strip, texts)):
         raise DataError("no label has any text, so there is nothing to rank them by.", given.source)
-    schema = fit_features(given.texts, options)[1]
-    given = given if given.names else given.numbered()
-    names = given.spelled_as(())
-    schema = replace(schema, labels=len(names), label_names=names, rows_are_labels=bool(options.id_column))
-    features, labels = (sparse.csr_matrix((0, n), dtype=np.float32) for n in (schema.features, len(names)))
-    return Dataset(features, labels, texts=[], label_texts=given.texts), schema
+    rows, schema = fit_features(texts, options)
+    schema = replace(schema, label_names=[], rows_are_labels=bool(options.id_column))
+    return Dataset.of(rows.take(slice(0)), sparse.csr_matrix((0, 0), dtype=np.float32)), schema
 
 
-def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
-    """The schema with the labels that no row has, and a text for each of its labels."""
+def _matched(given: LabelTexts, schema: Schema) -> LabelTexts:
+    """With the labels' names as the training rows have them."""
     known = schema.label_ids
+    if schema.featurizer is None:
+        cause = "the rows are numbered features, so the labels need a matrix of the same features."
+        raise DataError(cause, given.source)
     if given.names is None:
         if odd := next((name for name in known if not name.isdecimal()), None):
             raise DataError(
@@ -96,26 +137,51 @@ def _matched(given: LabelTexts, schema: Schema) -> tuple[Schema, list[str]]:
                 "Give a table with the columns label and text.",
                 given.source,
             )
-        if (last := max(map(int, known))) >= len(given.texts):
+        if (last := max(map(int, known), default=-1)) >= len(given.texts):
             cause = f"it has {counted(len(given.texts), 'text')}, but the labels go up to {last}, from 0."
             raise DataError(f"{cause} Give each label a line, which may be blank.", given.source)
         given = given.numbered(last + 1)
-    names = given.spelled_as(known)
-    if not (text_of := dict(zip(names, given.texts, strict=True))).keys() & known.keys():
+    given = given.spelled_as(known)
+    names, retired = list(given.in_use()), given.vocabulary.retired
+    if known and known.keys().isdisjoint([*names, *retired, *itertools.chain(*retired.values())]):
         found = f"such as {names[0]!r}" if names else "since it is empty"
         raise DataError(
             f"none of its labels, {found}, is in the training data, which has {next(iter(known))!r}. "
             "Spell them alike.",
             given.source,
         )
-    new, lacking = [name for name in names if name not in known], len(known.keys() - text_of.keys())
+    new, lacking = set(names) - known.keys(), known.keys() - {*names, *retired}
     logger.info(
         f"{given.source}: text for {counted(len(names), 'label')}, of which {len(new):,} have no training "
-        f"row. {lacking:,} more have no text."
+        f"row. {len(lacking):,} more have no text{f', and {len(retired):,} are retired' * bool(retired)}."
     )
-    if new:
-        schema = replace(schema, labels=len(known) + len(new), label_names=[*known, *new])
-    return schema, [text_of.get(name, "") for name in (*known, *new)]
+    return given
+
+
+def _with_vocabulary(
+    labels: sparse.csr_matrix, schema: Schema, given: LabelTexts | None, path_separator: str | None
+) -> tuple[sparse.csr_matrix, Schema]:
+    """The rows' labels and the schema, without retired labels, and with those that no row has."""
+    if not (given or path_separator or schema.vocabulary):
+        return labels, schema
+    vocabulary, listed = schema.vocabulary or Vocabulary(), given.in_use() if given else {}
+    if given:
+        vocabulary = updated(vocabulary, given.vocabulary, listed)
+    try:
+        names = [name for name in distinct([*schema.label_ids, *listed]) if name not in vocabulary.retired]
+        if path_separator:
+            vocabulary, names = with_paths(vocabulary, names, path_separator)
+            names = [name for name in names if name not in vocabulary.retired]  # a path's start may be
+        vocabulary = settled(vocabulary, set(names))
+        labels, order = without_retired(
+            labels, list(schema.label_ids), vocabulary.retired, "The training data"
+        )
+        ordered = distinct([*order, *names])
+        schema = replace(schema, labels=len(ordered), label_names=ordered, vocabulary=vocabulary)
+        _ = schema.hierarchy  # now, since it refuses a cycle
+    except DataError as error:
+        raise DataError(error.cause, given.source if given else None) from None
+    return labels, schema
 
 
 def _from_texts(texts: list[str], schema: Schema) -> tuple[Schema, sparse.csr_matrix]:

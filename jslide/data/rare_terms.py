@@ -39,12 +39,16 @@ def without_rare_terms(data: Dataset, schema: Schema, least: int, known: int = 0
     def moved(matrix: csr_matrix) -> csr_matrix:
         return make_csr(matrix.data, ids.take(matrix.indices), matrix.indptr, width)
 
-    kept = with_only(data, featurizer, is_kept)
+    def renumbered(rows: Dataset) -> Dataset:
+        return replace(
+            rows, features=moved(rows.features), words=None if rows.words is None else moved(rows.words)
+        )
+
+    kept = renumbered(with_only(data, featurizer, is_kept))
     texts = None if data.label_features is None else renumber(data.label_features, ids, width)
-    words = None if kept.words is None else moved(kept.words)
     vocabulary = [term for term, keep in zip(featurizer.vocabulary, is_kept.tolist(), strict=True) if keep]
     featurizer = replace(featurizer, vocabulary=vocabulary, idf=featurizer.idf[is_kept])
-    data = replace(data, features=moved(kept.features), words=words, label_features=texts)
+    data = replace(kept, label_features=texts, synonyms=data.synonyms and renumbered(data.synonyms))
     return data, replace(schema, features=width, featurizer=featurizer)
 
 
@@ -55,12 +59,14 @@ def counted_rows(copies: np.ndarray) -> np.ndarray:
 
 
 def common_terms(data: Dataset, featurizer: Featurizer, rows: np.ndarray, least: int) -> np.ndarray:
-    """Marks those that `least` of these `rows` have, or a label's text, or that stand for numbers."""
+    """Marks those that `least` of these `rows` have, or the vocabulary, or that stand for numbers."""
     is_left_out = np.ones(data.features.shape[0], bool)
     is_left_out[rows] = False
     is_kept = column_counts(data.features) - column_counts(data.features[is_left_out]) >= least
     if data.label_features is not None:
         is_kept[data.label_features.indices] = True
+    if data.synonyms:
+        is_kept[data.synonyms.features.indices] = True
     return is_kept | featurizer.is_number
 
 

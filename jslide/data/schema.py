@@ -11,6 +11,7 @@ Format 1, which every later release must load:
 Format 2 has the options that came after format 1, `word_rule` among them, and for text:
 
     fields.json       a list with the kind and the attributes of each field's encoder
+    labels.json       the fields of `Vocabulary`, if there is one
 """
 
 from __future__ import annotations
@@ -29,10 +30,12 @@ from typing import Any
 import numpy as np
 
 from jslide.data.fields import ENCODERS, FieldEncoder
+from jslide.data.hierarchy import Hierarchy
 from jslide.data.tfidf import Featurizer
 from jslide.errors import ConfigError, ModelError
 from jslide.io.matrices import MAX_SIZE
 from jslide.io.options import DETECTABLE_KEYS, MAX_NGRAMS, Reading, ReadOptions, read_settings
+from jslide.io.vocabulary import Vocabulary
 
 VERSION = 2
 
@@ -48,6 +51,7 @@ class Schema:
     detected: tuple[str, ...] = ()  # the keys of `options` whose columns were found, and not named
     rows_are_labels: bool = False  # a row's id may name a label, which that row then never gets
     keeps_texts: bool = False  # the model reads the rows' texts too, and not just their features
+    vocabulary: Vocabulary | None = field(default=None, repr=False)  # of the labels
 
     def __post_init__(self) -> None:
         if self.label_names is not None and len(self.label_names) != self.labels:
@@ -71,6 +75,10 @@ class Schema:
         """The options for input that comes with none. It needs ids only if those are labels."""
         return self.reading({} if self.rows_are_labels else {"id_column": None})
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, whose classes are no part of the format."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+
     def _settings(self) -> dict[str, Any]:
         # The options of a pickle from release 0.1 have no word rule, and would show the newest.
         own = {key: getattr(self.featurizer, key) for key in ("word_rule", "subwords") if self.featurizer}
@@ -89,6 +97,16 @@ class Schema:
         """By name. Labels that have none go by their numbers."""
         return {str(name): i for i, name in enumerate(self.label_names or range(self.labels))}
 
+    @functools.cached_property
+    def hierarchy(self) -> Hierarchy | None:
+        parents = self.vocabulary.parents if self.vocabulary else None
+        return Hierarchy.of(parents, self.label_ids) if parents else None
+
+    @property
+    def retired(self) -> Mapping[str, Sequence[str]]:
+        """The names of former labels, each with any that replace it."""
+        return self.vocabulary.retired if self.vocabulary else {}
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -99,6 +117,8 @@ class Schema:
             np.save(folder / "idf.npy", self.featurizer.idf.astype(np.float32), allow_pickle=False)
             encoders = [{"kind": each.kind, **dataclasses.asdict(each)} for each in self.featurizer.encoders]
             _write_json(folder / "fields.json", encoders)
+        if self.vocabulary:
+            _write_json(folder / "labels.json", vars(self.vocabulary))
         summary = {
             "version": VERSION,
             "features": int(self.features),
@@ -110,6 +130,7 @@ class Schema:
             "detected": self.detected,
             "rows_are_labels": self.rows_are_labels,
             "keeps_texts": self.keeps_texts,
+            "has_vocabulary": self.vocabulary is not None,
         }
         _write_json(folder / "schema.json", summary, indent=2)
 
@@ -131,16 +152,16 @@ class Schema:
             options = ReadOptions(**{key: value for key, value in settings.items() if key in known})
             detected = tuple(key for key in DETECTABLE_KEYS if key in summary.get("detected", ()))
             names = _read_strings(path := path.with_name("label_names.json"), labels) if named else None
-            featurizer = None
+            featurizer = vocabulary = None
             if ngrams:
-                vocabulary = _read_strings(path := path.with_name("vocabulary.json"), features)
+                terms = _read_strings(path := path.with_name("vocabulary.json"), features)
                 idf = _read_idf(path := path.with_name("idf.npy"), features)
                 encoders = (
                     _read_encoders(path := path.with_name("fields.json")) if summary["version"] > 1 else ()
                 )
-                featurizer = Featurizer(
-                    vocabulary, idf, ngrams, options.word_rule, encoders, options.subwords
-                )
+                featurizer = Featurizer(terms, idf, ngrams, options.word_rule, encoders, options.subwords)
+            if summary.get("has_vocabulary"):
+                vocabulary = Vocabulary(**json.loads((path := path.with_name("labels.json")).read_bytes()))
         except ModelError:
             raise
         except _DAMAGE as error:
@@ -148,8 +169,9 @@ class Schema:
                 f"{path} is missing or damaged ({type(error).__name__}: {error}). "
                 "Copy the whole model folder again, or train the model anew."
             ) from None
-        flags = (bool(summary.get(name)) for name in ("rows_are_labels", "keeps_texts"))
-        return cls(features, labels, names, featurizer, declared, options, detected, *flags)
+        are_labels, keeps_texts = (bool(summary.get(name)) for name in ("rows_are_labels", "keeps_texts"))
+        rest = declared, options, detected, are_labels, keeps_texts, vocabulary
+        return cls(features, labels, names, featurizer, *rest)
 
 
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, RecursionError, TokenError)

@@ -103,7 +103,7 @@ def _load(
     source: Source, options: Reading, schema: Schema | None, listed: Sequence[str] = ()
 ) -> tuple[Dataset | Corpus, str]:
     name = display_name(os.fspath(source))
-    known = [*map(str, (schema and schema.label_names) or ()), *listed]
+    known = [*map(str, (schema and schema.label_names) or ()), *(schema.retired if schema else ()), *listed]
     data = load_labelled(os.fspath(source), reading.with_known_labels(options, known))
     if schema:
         alignment.check_kind(isinstance(data, Corpus), schema, name)

@@ -72,6 +72,7 @@ _RULES = {
         _bytes_to(b"+#"), f"[{_INVISIBLE}{_ARABIC_MARKS}{_HEBREW_MARKS}]", _TURKISH_IS | _MARKED_ALEFS, True
     ),
 }
+_SEPARATED: dict[int, dict[int, str]] = {number: {} for number in _RULES}  # for each rule, by code point
 
 
 def count_terms(texts: Sequence[str], ngrams: int, word_rule: int, subwords: bool = False) -> Counts:
@@ -103,10 +104,7 @@ def ascii_terms(
     text: str, ngrams: int, word_rule: int, subwords: bool = False
 ) -> tuple[list[str], list[str]]:
     """The terms and words that `count_terms` finds in one ASCII text, for which Arrow is slower."""
-    rule = _RULES[word_rule]
-    words = (
-        (_space_signs(text) if rule.keeps_signs else text).encode().translate(rule.bytes_to).decode().split()
-    )
+    (words,) = words_in([text], word_rule)
     terms = [" ".join(words[i : i + n]) for n in range(1, ngrams + 1) for i in range(len(words) - n + 1)]
     start = 0
     for word in words if subwords else ():
@@ -115,6 +113,21 @@ def ascii_terms(
         marked, start = f"<{word[:_SUBWORD_REACH]}>", start + len(word) + 1
         terms += [SUBWORD + marked[i : i + _SUBWORD_SIZE] for i in range(len(marked) - _SUBWORD_SIZE + 1)]
     return terms, words
+
+
+def words_in(texts: Sequence[str], word_rule: int) -> list[list[str]]:
+    """Each text's words, in order.
+
+    Arrow takes milliseconds to compile its patterns, so what they make of each character is kept.
+    """
+    rule, known = _RULES[word_rule], _SEPARATED[word_rule]
+    texts = [text if text.isascii() else _fold(text, rule) for text in texts]
+    texts = list(map(_space_signs, texts)) if rule.keeps_signs else texts
+    others = set().union(*(text for text in texts if not text.isascii()))
+    if new := [character for character in others if ord(character) not in known]:
+        known.update(zip(map(ord, new), _separated(new, rule).to_pylist(), strict=True))
+    separated = (text if text.isascii() else text.translate(known) for text in texts)
+    return [text.encode().translate(rule.bytes_to).decode().split() for text in separated]
 
 
 def positions_in(terms: pa.Array, known: Sequence[str]) -> np.ndarray:
@@ -164,19 +177,22 @@ def _split(texts: Sequence[str], rule: _Rule) -> tuple[pa.Array, np.ndarray]:
         texts = [text if text.isascii() else _fold(text, rule) for text in texts]
     if rule.keeps_signs:
         texts = [_space_signs(text) if "+" in text or "#" in text else text for text in texts]
-    if is_ascii:
-        array = pa.array(texts, pa.large_string())
-    else:
-        # A lone surrogate cannot be encoded; it becomes "?" and so parts words.
-        array = pa.array([text.encode(errors="replace") for text in texts], pa.large_string())
-        for pattern, replacement in ((rule.ignored, ""), (_BETWEEN_WORDS, " "), (_STANDS_ALONE, r" \1 ")):
-            array = pc.replace_substring_regex(array, pattern, replacement)
+    array = pa.array(texts, pa.large_string()) if is_ascii else _separated(texts, rule)
     _, offsets, data = array.buffers()
     folded = pa.py_buffer(np.frombuffer(rule.bytes_to, np.uint8)[np.frombuffer(data or b"", np.uint8)])
     lists = pc.ascii_split_whitespace(pa.Array.from_buffers(array.type, len(array), [None, offsets, folded]))
     words, rows = lists.flatten(), pc.list_parent_indices(lists).to_numpy()
     filled = pc.binary_length(words).to_numpy() > 0
     return words.filter(filled), rows[filled]
+
+
+def _separated(texts: Sequence[str], rule: _Rule) -> pa.Array:
+    """With spaces where characters outside ASCII part words. Each character is treated on its own."""
+    # A lone surrogate cannot be encoded; it becomes "?" and so parts words.
+    array = pa.array([text.encode(errors="replace") for text in texts], pa.large_string())
+    for pattern, replacement in ((rule.ignored, ""), (_BETWEEN_WORDS, " "), (_STANDS_ALONE, r" \1 ")):
+        array = pc.replace_substring_regex(array, pattern, replacement)
+    return array
 
 
 def _fold(text: str, rule: _Rule) -> str:

@@ -72,6 +72,11 @@ class _Reader:
             records.ids = self._read(values.text if columns.label else values.row_id, block, columns.id)
         for (key, kind), column in zip(self._options.fields.items(), columns.fields, strict=False):
             records.fields[key] = self._field(block, column, key, kind)
+        if getattr(self._options, "describes_labels", False):
+            records.cells |= zip(columns.text, texts, strict=True)
+            records.cells |= {
+                each: self._read(values.text_or_list, block, each) for each in columns.vocabulary
+            }
         self._rows_before += block.rows
         return records
 

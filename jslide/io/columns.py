@@ -49,9 +49,14 @@ TEXT_NAMES = frozenset(
 _KEY_NAMES = frozenset(["id", "code", "key", "uri", "labelid"])
 # Where no column has one of the usual names, these are tried in turn.
 _OTHER_LABEL_NAMES = ("targetind", "cats", "subjects", "subjecturis", "accept", "annotations")
-_LABEL_IN_LANGUAGE = re.compile(
-    r"(?i)(pref_?label|label|name|title|text|description)[ _@:.][a-z]{2,3}(-\w+)?"
-)
+_IN_LANGUAGE = r"[ _@:.](?P<language>[a-z]{2,3})(-\w+)?"
+_LABEL_IN_LANGUAGE = re.compile(rf"(?i)(pref_?label|label|name|title|text|description){_IN_LANGUAGE}")
+_SYNONYMS_IN_LANGUAGE = re.compile(rf"(?i)(synonyms?|alt_?labels?){_IN_LANGUAGE}")
+_VOCABULARY_ROLES = {
+    "synonyms": re.compile(r"(synonyms?|altlabels?|alias(es)?)\d*"),
+    "parents": re.compile(r"(parent|broader)(id|code|label|uri)?s?\d*"),
+    "replaced_by": re.compile(r"(is)?replacedby"),
+}
 _ROW_NUMBERS = re.compile(r"indexlevel\d+|unnamed:\d+")  # as pandas saves its index, folded
 _VERDICT = "answer"
 
@@ -68,6 +73,19 @@ def fold(name: str) -> str:
 
 def is_known_name(name: str) -> bool:
     return fold(name) in LABEL_NAMES | TEXT_NAMES | _KEY_NAMES or bool(_LABEL_IN_LANGUAGE.fullmatch(name))
+
+
+def vocabulary_role(name: str) -> str | None:
+    """What a column of this name holds in a table of labels, if that is no text of theirs."""
+    if _SYNONYMS_IN_LANGUAGE.fullmatch(name):
+        return "synonyms"
+    return next((role for role, names in _VOCABULARY_ROLES.items() if names.fullmatch(fold(name))), None)
+
+
+def column_language(name: str) -> str:
+    """Such as "en" for label_en. Empty if the name has none."""
+    found = _LABEL_IN_LANGUAGE.fullmatch(name) or _SYNONYMS_IN_LANGUAGE.fullmatch(name)
+    return found["language"].lower() if found else ""
 
 
 def numbered_repeats(names: Sequence[str], options: ReadOptions) -> list[str]:
@@ -97,15 +115,18 @@ def choose_columns(
     has_ids = options.id_column and (not labelled or fold(options.id_column) in map(fold, names))
     key = _find(names, options.id_column or "", "id_column") if has_ids else None
     fields = tuple(_find(names, wanted, FIELD_KEYS[kind]) for wanted, kind in options.fields.items())
-    labels = as_names(label or options.label_column)
+    labels, is_of_labels = (
+        as_names(label or options.label_column),
+        getattr(options, "describes_labels", False),
+    )
+    vocabulary = tuple(filter(vocabulary_role, names)) if is_of_labels else ()
     if options.text_columns:
         text = [_find(names, wanted, "text_columns") for wanted in options.text_columns]
     else:
-        taken = {"", "id", *map(fold, (*labels, *fields, options.id_column or ""))}
+        taken = {"", "id", *map(fold, (*labels, *fields, *vocabulary, options.id_column or ""))}
         others = [
             name for name in names if fold(name) not in taken and (labelled or fold(name) not in LABEL_NAMES)
         ]
-        is_of_labels = getattr(options, "describes_labels", False)
         text = [
             name
             for name in others
@@ -115,7 +136,7 @@ def choose_columns(
         is_header = are_certain or any(fold(name) for name in names if name not in others)
         if not (text or fields) and len(others) == 1 and is_header:
             text = others
-        if not (text or fields):
+        if not (text or fields or (label and vocabulary and not others)):
             remedy = "Give it a header that has label and text." if is_of_labels else _text_remedy(others)
             raise ColumnError(f"cannot tell which of {_listing(names)} hold the text. {remedy}")
         text = [_find(names, name, "text_columns") for name in text]
@@ -124,7 +145,7 @@ def choose_columns(
             f"{min(both)!r} is both a label column and one that gives features. Take it out of "
             f"{'text_columns' if min(both) in text else 'the others'}."
         )
-    columns = Columns(tuple(text), label, key, fields)
+    columns = Columns(tuple(text), label, key, fields, vocabulary=vocabulary)
     if labelled and _VERDICT in names and _VERDICT not in columns.used:
         columns = columns._replace(verdict=_VERDICT)
     known = {"", *map(fold, (*columns.used, options.id_column or ""))}

@@ -12,7 +12,15 @@ from typing import Any
 from jslide.errors import DataError
 from jslide.io import streams
 from jslide.io.cells import Cells
-from jslide.io.columns import LABEL_NAMES, TEXT_NAMES, check_present, fold, named_columns, without_absent
+from jslide.io.columns import (
+    LABEL_NAMES,
+    TEXT_NAMES,
+    check_present,
+    fold,
+    named_columns,
+    vocabulary_role,
+    without_absent,
+)
 from jslide.io.options import ReadOptions
 from jslide.io.records import Columns, as_names
 from jslide.io.spelling import Float
@@ -55,6 +63,9 @@ def object_cells(
         taken = set(map(fold, (*columns.used, options.id_column or "")))
         late = [key for key in new if fold(key) in wanted and fold(key) not in taken]
         columns = columns._replace(text=(*columns.text, *late))
+        if getattr(options, "describes_labels", False):
+            late = [key for key in new if vocabulary_role(key) and key not in columns.used]
+            columns = columns._replace(vocabulary=(*columns.vocabulary, *late))
         keys = {
             name: [name, *(k for k in spellings.get(fold(name), []) if k not in columns.used)]
             for name in columns.used

@@ -87,7 +87,7 @@ class ReadOptions:
 
     @property
     def keeps_texts(self) -> bool:
-        """Whether the texts are needed beside their words' counts, as they are by a pretrained encoder."""
+        """Whether the texts are needed beside their words' counts."""
         return False
 
     def _check_columns(self) -> None:

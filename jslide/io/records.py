@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,10 +22,12 @@ class Columns(NamedTuple):
     delimiter: str | None = None
     verdict: str | None = None  # says whether an annotator accepted the row's labels
     decimal: str | None = None  # the mark that its numbers have kept to
+    vocabulary: tuple[str, ...] = ()  # in a table of labels: their synonyms, parents and replacements
 
     @property
     def used(self) -> tuple[str, ...]:
-        return *self.text, *as_names(self.label), *self.fields, *as_names(self.id), *as_names(self.verdict)
+        others = *as_names(self.id), *as_names(self.verdict), *self.vocabulary
+        return *self.text, *as_names(self.label), *self.fields, *others
 
 
 def as_names(columns: str | tuple[str, ...] | None) -> tuple[str, ...]:
@@ -41,3 +44,5 @@ class Records:
     # By the names in `ReadOptions.fields`: lists of categories, numbers, or vectors. Null where missing.
     fields: dict[str, pa.Array] = field(default_factory=dict)
     columns: Columns = field(default_factory=Columns)
+    # Of a table of labels: each of its text and vocabulary columns on its own.
+    cells: dict[str, Sequence[str | list[str]]] = field(default_factory=dict)

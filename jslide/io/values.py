@@ -53,6 +53,10 @@ def text(cell: Any) -> str:
     return cell if type(cell) is str else " ".join(strings(cell))
 
 
+def text_or_list(cell: Any) -> str | list[str]:
+    return cell if isinstance(cell, str) else strings(cell)
+
+
 def whole_characters(text: str) -> str:
     try:
         text.encode()

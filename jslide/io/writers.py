@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -55,16 +55,25 @@ class PredictionWriter:
         names and ids are percent-encoded, so `urllib.parse.unquote` restores them.
     csv: a header, then `id,label_1,score_1,label_2,...`. Text that could run as a formula gets a "'" first.
         If rows may have any number of labels, `is_open_ended`, it is `id,labels,scores`, with two JSON lists.
-    jsonl: `{"id": ..., "labels": [...], "scores": [...]}`, and any "explanations".
+    jsonl: `{"id": ..., "labels": [...], "scores": [...]}`, with the labels' `titles` as "texts", and any
+        "explanations".
+
+    Candidates follow a tab in pairs. Otherwise they are the lists "candidates" and "candidate_scores", and in
+    jsonl "candidate_texts".
     """
 
-    def __init__(self, format: str, names: Sequence[str] | None, is_open_ended: bool = False) -> None:
+    def __init__(
+        self,
+        format: str,
+        names: Sequence[str] | None,
+        is_open_ended: bool = False,
+        titles: Sequence[str] | None = None,
+    ) -> None:
         if format not in FORMATS:
             raise ConfigError(f"the output format must be one of {', '.join(FORMATS)}; got {format!r}.")
-        self._format, self._escape = format, _ESCAPES[format]
-        self._has_lists = is_open_ended and format == "csv"
-        escape = _json_string if self._has_lists else self._escape
-        self._name = None if names is None else functools.cache(lambda i: escape(str(names[i])))
+        self._format, self._escape, self._is_open_ended = format, _ESCAPES[format], is_open_ended
+        self._name, self._json_name = (_speller(names, each) for each in (self._escape, _json_string))
+        self._title = _speller(titles, _json_string) if format == "jsonl" else None
         self._needs_header = format == "csv"
 
     def text(
@@ -74,55 +83,66 @@ class PredictionWriter:
         record_ids: Sequence[str] | None = None,
         k: int | None = None,
         explanations: Sequence[Any] | None = None,
+        candidates: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> str:
-        """`ids` and `scores` are [rows, n], best first. -1 is no label. CSV has room for `k`, or n."""
+        """`ids` and `scores` are [rows, n], best first. -1 is no label. CSV has room for `k`, or n.
+
+        `candidates` are more ids and scores.
+        """
         ids, scores = np.asarray(ids), np.asarray(scores, np.float32)
-        present = ids >= 0
-        counts = present.sum(axis=1)
-        offsets = pa.array(offsets_of(counts))
-        labels, numbers = self._labels(ids[present]), self._numbers(scores[present])
-        keys = None if record_ids is None else [self._escape(key) for key in record_ids]
-
-        def by_row(cells: pa.Array, separator: str) -> list[str]:
-            return pc.binary_join(pa.LargeListArray.from_arrays(offsets, cells), separator).to_pylist()
-
+        cells = {} if record_ids is None else {"id": list(map(self._escape, record_ids))}
         if self._format == "pairs":
-            lines = by_row(pc.binary_join_element_wise(labels, numbers, ":"), " ")
-            if keys is not None:
-                lines = [f"{key}\t{line}" for key, line in zip(keys, lines, strict=True)]
-        elif self._format == "jsonl":
-            starts = ["{"] * len(ids) if keys is None else [f'{{"id": {key}, ' for key in keys]
-            rows: Any = zip(starts, by_row(labels, ", "), by_row(numbers, ", "), strict=True)
-            lines = [f'{start}"labels": [{names}], "scores": [{values}]}}' for start, names, values in rows]
-            if explanations is not None:
-                rows = zip(lines, map(_json_string, explanations), strict=True)
-                lines = [f'{line[:-1]}, "explanations": {own}}}' for line, own in rows]
+            cells["labels"] = self._pairs(ids, scores, ":", " ")
+            cells |= {"candidates": self._pairs(*candidates, ":", " ")} if candidates else {}
+            return _lines(map("\t".join, zip(*cells.values(), strict=True)))
+        if self._format == "jsonl" or self._is_open_ended:
+            cells |= self._lists(ids, scores, "labels", "")
         else:
-            if self._has_lists:
-                rows = zip(by_row(labels, ", "), by_row(numbers, ", "), strict=True)
-                columns = ["labels,scores"]
-                lines = [",".join(csv_cell(f"[{cell}]") for cell in row) for row in rows]
-            else:
-                k = k or ids.shape[1]
-                cells = by_row(pc.binary_join_element_wise(labels, numbers, ","), ",")
-                columns = [f"label_{rank},score_{rank}" for rank in range(1, k + 1)]
-                lines = [
-                    (row or ",") + ",," * (k - max(n, 1))
-                    for row, n in zip(cells, counts.tolist(), strict=True)
-                ]
-            if keys is not None:
-                lines = [f"{key},{line}" for key, line in zip(keys, lines, strict=True)]
-            if self._needs_header:
-                lines.insert(0, ",".join(columns if keys is None else ["id", *columns]))
-                self._needs_header = False
-        return "\n".join([*lines, ""])
+            k = k or ids.shape[1]
+            header = ",".join(f"label_{rank},score_{rank}" for rank in range(1, k + 1))
+            filled = zip(self._pairs(ids, scores, ",", ","), (ids >= 0).sum(axis=1).tolist(), strict=True)
+            cells[header] = [(row or ",") + ",," * (k - max(count, 1)) for row, count in filled]
+        cells |= self._lists(*candidates, "candidates", "candidate_") if candidates else {}
+        if self._format == "csv":
+            headers, self._needs_header = [",".join(cells)] if self._needs_header else [], False
+            return _lines([*headers, *map(",".join, zip(*cells.values(), strict=True))])
+        if explanations is not None:
+            cells["explanations"] = list(map(_json_string, explanations))
+        record = "{" + ", ".join(f'"{key}": %s' for key in cells) + "}"
+        return _lines(record % row for row in zip(*cells.values(), strict=True))
 
-    def _labels(self, ids: np.ndarray) -> pa.Array:
-        if self._name is None:
-            return pa.array(ids).cast(pa.string())
-        return pa.array(list(map(self._name, ids.tolist())), pa.string())
+    def _pairs(self, ids: np.ndarray, scores: np.ndarray, within: str, between: str) -> list[str]:
+        labels, numbers = _spelled(ids, self._name), self._numbers(scores[ids >= 0])
+        return _by_row(pc.binary_join_element_wise(labels, numbers, within), ids, between)
+
+    def _lists(self, ids: np.ndarray, scores: np.ndarray, key: str, prefix: str) -> dict[str, list[str]]:
+        """A JSON list for each row, of its labels under `key`, and of their scores and any titles."""
+        items = {key: _spelled(ids, self._json_name), f"{prefix}scores": self._numbers(scores[ids >= 0])}
+        if self._title:
+            items[f"{prefix}texts"] = _spelled(ids, self._title)
+        cell = csv_cell if self._format == "csv" else str
+        return {name: [cell(f"[{row}]") for row in _by_row(each, ids, ", ")] for name, each in items.items()}
 
     def _numbers(self, scores: np.ndarray) -> pa.Array:
         """The shortest decimals that read back as the same float32."""
         numbers = pa.array(scores).cast(pa.string())
         return pc.if_else(np.isfinite(scores), numbers, "null") if self._format == "jsonl" else numbers
+
+
+def _speller(names: Sequence[str] | None, escape: Callable[[str], str]) -> Callable[[int], str] | None:
+    return None if names is None else functools.cache(lambda label: escape(str(names[label])))
+
+
+def _spelled(ids: np.ndarray, spell: Callable[[int], str] | None) -> pa.Array:
+    """The labels of all rows, end to end. With no names they are their ids."""
+    ids = ids[ids >= 0]
+    return pa.array(list(map(spell, ids.tolist())), pa.string()) if spell else pa.array(ids).cast(pa.string())
+
+
+def _by_row(cells: pa.Array, ids: np.ndarray, separator: str) -> list[str]:
+    offsets = pa.array(offsets_of((ids >= 0).sum(axis=1)))
+    return pc.binary_join(pa.LargeListArray.from_arrays(offsets, cells), separator).to_pylist()
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "\n".join([*lines, ""])

@@ -11,14 +11,20 @@ import numpy as np
 
 from jslide.data.schema import Schema
 from jslide.data.tfidf import with_terms
+from jslide.data.vocabulary import settled
 from jslide.errors import ConfigError, DataError
+from jslide.io.label_texts import LabelTexts
 from jslide.io.matrices import row_sizes
+from jslide.io.vocabulary import Vocabulary
 from jslide.model.requests import as_label_set, label_id
 from jslide.scoring.change import Change
 
+_LEAVING = "\0"  # no name holds it
 
-def change_of(schema: Schema, add: Any, remove: Any, rename: Any) -> Change:
+
+def change_of(schema: Schema, path_separator: str | None, add: Any, remove: Any, rename: Any) -> Change:
     """A merged label takes the position of its first."""
+    details, add = (add.vocabulary, add.in_use()) if isinstance(add, LabelTexts) else (None, add)
     for argument, given in (("add", add), ("rename", rename)):
         if not isinstance(given, Mapping):
             raise DataError(f"{argument} must be a mapping, such as a dict; got {given!r:.40}.")
@@ -39,7 +45,37 @@ def change_of(schema: Schema, add: Any, remove: Any, rename: Any) -> Change:
         ids[name] = len(ids)
     if not ids:
         raise DataError("every label is removed. Keep or add at least one.")
-    return Change(moves, list(add.values()), None, _with_names(schema, list(ids)))
+    details = details or Vocabulary({_as_name(name, "add"): text.strip() for name, text in add.items()})
+    vocabulary = _vocabulary(schema, names, details, ids, path_separator)
+    changed = dataclasses.replace(_with_names(schema, list(ids)), vocabulary=vocabulary)
+    _ = changed.hierarchy  # a merger may close a cycle
+    return Change(moves, list(add.values()), None, changed)
+
+
+def _vocabulary(
+    schema: Schema, names: list[str | None], added: Vocabulary, ids: Mapping[str, int], separator: str | None
+) -> Vocabulary:
+    """`names` has each old label's new one. Of merged labels, the one that had that name stays."""
+    if in_use := [name for name in added.retired if name in ids]:
+        raise DataError(f"add retires {in_use[0]!r}, which is a label. Rename or remove it instead.")
+    new_name = dict(zip(schema.label_ids, names, strict=True))
+    staying = {new: old for old, new in reversed(new_name.items())}
+    staying |= {old: old for old, new in new_name.items() if new == old}
+    # The others are marked while they hand over, since their names may be given to other labels.
+    spelled = {old: new if new and staying[new] == old else _LEAVING + old for old, new in new_name.items()}
+    leaving = {spelled[old]: [new] if new else [] for old, new in new_name.items() if spelled[old] != new}
+    vocabulary = (schema.vocabulary or Vocabulary()).respelled(lambda name: spelled.get(name, name))
+    vocabulary |= Vocabulary(retired=leaving) | added
+    for name in ids:
+        if separator and separator in name and name not in new_name:  # a new path says where it belongs
+            steps = name.split(separator)
+            starts = (separator.join(steps[:count]) for count in range(len(steps) - 1, 0, -1))
+            vocabulary.parents[name] = [start for start in starts if start in ids][:1]
+            vocabulary.titles[name] = added.titles.get(name, name).removeprefix(name.removesuffix(steps[-1]))
+    vocabulary = settled(vocabulary, ids)
+    retired = vocabulary.retired | {old: [new] if new else [] for old, new in new_name.items()}
+    retired = {old: new for old, new in retired.items() if old not in ids and old not in leaving}
+    return dataclasses.replace(vocabulary, retired=retired)
 
 
 def with_features(change: Change, has_label_text: bool) -> Change:

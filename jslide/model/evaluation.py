@@ -13,6 +13,7 @@ from jslide.errors import DataError
 from jslide.io.parallel import ordered_map
 from jslide.metrics import PROPENSITY_A, PROPENSITY_B, LabelTotals, RankingTotals
 from jslide.model.model import Model
+from jslide.model.parents import LevelTotals, least_for
 from jslide.model.requests import as_exclusions
 
 _DECIMALS = 4
@@ -21,7 +22,10 @@ _BLOCK_LABELS = 1 << 19  # rows times k: the predictions held at once
 
 
 class Evaluation:
-    """Adds up over blocks of rows. A, B and the threshold default to the model's own."""
+    """Adds up over blocks of rows. A, B and the threshold default to the model's own.
+
+    `precision` is what the threshold was chosen for, which sets that of parents too.
+    """
 
     def __init__(
         self,
@@ -31,22 +35,27 @@ class Evaluation:
         propensity_a: float | None = None,
         propensity_b: float | None = None,
         threshold: float | None = None,
+        precision: float | None = None,
     ) -> None:
         a = model.settings.get("propensity_a", PROPENSITY_A) if propensity_a is None else propensity_a
         b = model.settings.get("propensity_b", PROPENSITY_B) if propensity_b is None else propensity_b
         self.ranking = RankingTotals(ks, model.label_counts, model.training_rows, a, b)
         self.threshold = threshold or model.threshold_for()
         self.by_label = LabelTotals(model.label_counts, labels, self.threshold)
+        thresholds = self.threshold, max(self.threshold, least_for(precision))
+        hierarchy = model.schema.hierarchy
+        self.by_level = LevelTotals(hierarchy, model.is_single_label, *thresholds) if hierarchy else None
 
     def add(self, ids: np.ndarray, probabilities: np.ndarray, labels: csr_matrix) -> None:
         """Best first, with every label that passes the threshold."""
         self.ranking.add(ids[:, : max(self.ranking.ks)], labels)
         self.by_label.add(labels, ids, probabilities)
+        if self.by_level:
+            self.by_level.add(ids, probabilities, labels)
 
     def result(self) -> dict[str, Any]:
-        return {
-            name: round(x, _DECIMALS) for name, x in self.ranking.result().items()
-        } | self.by_label.result()
+        ranking = {name: round(x, _DECIMALS) for name, x in self.ranking.result().items()}
+        return ranking | self.by_label.result() | (self.by_level.result() if self.by_level else {})
 
 
 def evaluate(model: Model, dataset: Dataset, ks: Sequence[int] = (1, 3, 5), **options: Any) -> dict[str, Any]:

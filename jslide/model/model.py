@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,17 +14,22 @@ import numpy as np
 from scipy import sparse
 
 from jslide.components.neighbours.neighbours import Neighbour, Neighbours
+from jslide.components.passages.passages import Passages, check_lengths
 from jslide.components.reranker.curve import Curve, Outcomes, sigmoid
-from jslide.components.reranker.reranker import LEAST_ROWS, Reranker
+from jslide.components.reranker.reranker import LEAST_ROWS, Reranker, is_enough
 from jslide.config.keys import check_value
 from jslide.data.copies import near_copies
 from jslide.data.dataset import Featurized
+from jslide.data.hierarchy import Hierarchy
 from jslide.data.memory import holds_text, to_features
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError, ModelError, check_count
 from jslide.io.arrays import as_features
+from jslide.io.label_texts import LabelTexts
 from jslide.io.matrices import column_counts, holds, row_sizes, rows_between, with_width
+from jslide.io.values import well_formed
 from jslide.model.changes import change_of, with_features
+from jslide.model.parents import allowed, deepest_sure, least_for, most_probable
 from jslide.model.ranking import Only, Ranking
 from jslide.model.requests import as_exclusions, as_label_ids, as_label_rows, as_label_set, check_search
 from jslide.model.runtime import Runtime
@@ -31,6 +37,7 @@ from jslide.model.thresholds import USUAL_THRESHOLD, as_thresholds, check_share,
 from jslide.model.warming import sample_rows
 from jslide.scoring.arrays import Array
 from jslide.scoring.component import Component, Encoder
+from jslide.scoring.matcher import Matcher
 from jslide.storage.folder import read_model, write_model
 from jslide.storage.trees import Saved, from_tree, to_tree
 
@@ -38,6 +45,7 @@ logger = logging.getLogger("jslide")
 
 _BLOCK_ROWS, _BLOCK_VALUES = 1 << 16, 1 << 22  # the rows, and the results, that are worked on at once
 _FIRST_FETCH = 23  # labels a row. Rows that have more above a threshold are asked again
+_ROLLED_UP = 63  # labels a row, whose probabilities make up those of the parents
 _STORED = (
     "components",
     "rerankers",
@@ -55,6 +63,9 @@ class Explanation(NamedTuple):
     rows: list[Neighbour]  # the nearest training rows that have the label, if the model keeps any
     matched: list[str]  # the words that the row shares with the label's text
     cues: dict[str, float]  # the row's words and pairs of words that point to the label, and how strongly
+    phrases: Sequence[str] = ()  # the row's runs of words that are the label's title or a synonym
+    passage: str | None = None  # the part of a long text in which the network finds the label most
+    encoder_passage: str | None = None  # likewise for a pretrained encoder
 
 
 @dataclass(eq=False, repr=False)
@@ -97,10 +108,11 @@ class Model:
         self._encoder = encoder
         self._reranker = next(iter(self.rerankers), None)
         self._warned_of_width = False
+        self._reads_passages = any(isinstance(each, Passages) for each in self.components.values())
         scored = {
             k: each
             for k, each in self.components.items()
-            if self._reranker or k in (encoder.kind, "neighbours")
+            if self._reranker or k in (encoder.kind, "neighbours") or isinstance(each, Matcher)
         }
         self._runtime = Runtime(scored, self._reranker, self.settings, self.devices, self.backend)
 
@@ -122,6 +134,17 @@ class Model:
         """The name of each label id, or None if the labels were numbers."""
         return self.schema.label_names
 
+    @functools.cached_property
+    def label_titles(self) -> Sequence[str] | None:
+        """The text to display for each label id, or None if the model has none but their names."""
+        titles = self.schema.vocabulary.titles if self.schema.vocabulary else None
+        return [well_formed(titles.get(name, name)) for name in self.schema.label_ids] if titles else None
+
+    @property
+    def is_single_label(self) -> bool:
+        """Whether a row has one label, so that its probabilities sum to at most 1."""
+        return bool(self.settings.get("single_label"))
+
     @property
     def is_calibrated(self) -> bool:
         """Whether about 80% of the labels that get a probability of 0.8 are right."""
@@ -142,11 +165,12 @@ class Model:
         probabilities: bool = False,
         row_ids: Sequence[str] | None = None,
         only: Any = None,
+        parents: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's best labels, best first.
 
         With a reranker, a score is the log-odds that the label is right. Without, it is the label's logit,
-        plus a bonus from any neighbours.
+        plus a bonus from any neighbours, phrases and passages.
 
         Args:
             X: A sparse or dense matrix; or for a model trained on text, strings or a table such as a
@@ -160,6 +184,7 @@ class Model:
             row_ids: For a model whose rows are labels too: each row's id, so that it never gets itself. By
                 default they come from a table's id column.
             only: The names or ids of the labels that any row may get. Their scores stay as they are.
+            parents: Count a label as right if any of its descendants is. Ancestors then come first.
 
         Returns:
             int32 ids and float32 scores, both [rows, min(k, labels)]. Where too few labels are left, a row
@@ -168,7 +193,13 @@ class Model:
         """
         k, (given, own) = check_count("k", k), self._read(X, row_ids)
         banned = as_exclusions(exclude, len(own), self.schema)
-        return self._best(given, own, banned, self._only(only), k, search, probabilities)
+        limit = self._only(only)
+        if not parents:
+            return self._best(given, own, banned, limit or self._assignable, k, search, probabilities)
+        rolled = allowed(self._rolled_up(given, own, search, k), banned, limit.ids if limit else None)
+        ids, shares = most_probable(rolled, min(k, self.schema.labels))
+        with np.errstate(divide="ignore"):
+            return ids, shares if probabilities else np.log(shares) - np.log(np.maximum(1 - shares, 1e-7))
 
     def select(
         self,
@@ -181,6 +212,7 @@ class Model:
         search: str = "auto",
         row_ids: Sequence[str] | None = None,
         only: Any = None,
+        parents: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The labels whose probability reaches a threshold, best first.
 
@@ -194,6 +226,8 @@ class Model:
             search: Likewise.
             row_ids: Likewise.
             only: Likewise.
+            parents: Give a row that would get no label the deepest parent whose probability reaches the
+                threshold, and with a `precision` P also 2P - 1.
 
         Returns:
             Ids and probabilities, both [rows, as many as any row has]. Rows end in ids of -1, at 0.
@@ -205,15 +239,22 @@ class Model:
             raise ConfigError("give a threshold or a precision, and not both.")
         usual, most = self.threshold_for(precision), self.schema.labels if k is None else check_count("k", k)
         thresholds = as_thresholds(usual if threshold is None else threshold, self.schema, usual)
-        given, own = self._read(X, row_ids)
+        hierarchy, (given, own) = self._hierarchy if parents else None, self._read(X, row_ids)
         banned, limit = as_exclusions(exclude, len(own), self.schema), self._only(only)
         rows, fetch, found = np.arange(len(own)), _FIRST_FETCH, []
         while len(rows):
             asked = given.take(rows), own[rows], None if banned is None else banned[rows]
-            ids, probabilities = self._best(*asked, limit, fetch, search, probabilities=True)
+            ids, probabilities = self._best(
+                *asked, limit or self._assignable, fetch, search, probabilities=True
+            )
             found.append((rows, *(kept := passing(ids, probabilities, thresholds))))
             may_have_more = (probabilities[:, -1] >= thresholds.min()) & ((kept[0] >= 0).sum(axis=1) < most)
             rows, fetch = rows[may_have_more & (fetch < self.schema.labels)], 8 * fetch
+        if hierarchy and len(rows := _without_labels(found, len(own))):
+            rolled = self._rolled_up(given.take(rows), own[rows], search)
+            rolled = allowed(rolled, None if banned is None else banned[rows], limit.ids if limit else None)
+            ids, probabilities = deepest_sure(hierarchy, rolled, np.maximum(thresholds, least_for(precision)))
+            found.append((rows, ids[:, None], probabilities[:, None]))
         width = min(max((int((part[1] >= 0).sum(axis=1).max()) for part in found), default=0), most)
         ids, probabilities = np.full((len(own), width), -1, np.int32), np.zeros((len(own), width), np.float32)
         for rows, some_ids, some_probabilities in found:
@@ -244,8 +285,10 @@ class Model:
             )
         return USUAL_THRESHOLD
 
-    def probabilities(self, X: Any, ids: Any = None, *, row_ids: Sequence[str] | None = None) -> np.ndarray:
-        """The probability that each label is right. It keeps the order of the scores.
+    def probabilities(
+        self, X: Any, ids: Any = None, *, row_ids: Sequence[str] | None = None, parents: bool = True
+    ) -> np.ndarray:
+        """The probability that each label is right. But for parents, it keeps the order of the scores.
 
         With no reranker, it is only 1 - (1 - p) ** m, where p is the softmax of the scores of all
         labels and m is the number of labels that the row is likely to have.
@@ -254,14 +297,24 @@ class Model:
             X: As for `predict`. A string with no known word gets only zeros.
             ids: [rows, n], as `predict` gives them; -1 gets 0. Or None for all labels.
             row_ids: As for `predict`.
+            parents: In a hierarchy, count a label as right if any of its descendants is. With one label a
+                row, a parent then has the sum of their probabilities and its own, and otherwise the largest.
         """
         (given, own), labels = self._read(X, row_ids), self.schema.labels
         ids = None if ids is None else as_label_ids(ids, len(own), labels)
         result = np.empty((len(own), labels if ids is None else ids.shape[1]), np.float32)
-        for rows, ranking in self._rankings(given, own, "auto", result.shape[1]):
-            result[rows] = self._as_probabilities(
-                ranking, ranking.scores_of(None if ids is None else ids[rows])
-            )
+        hierarchy = self.schema.hierarchy if parents else None
+        rolls_up = hierarchy is not None and (ids is None or hierarchy.is_parent[ids[ids >= 0]].any())
+        for rows, ranking in self._rankings(given, own, "auto", labels if rolls_up else result.shape[1]):
+            wanted = None if ids is None or rolls_up else ids[rows]
+            found = self._as_probabilities(ranking, ranking.scores_of(wanted))
+            columns = np.broadcast_to(np.arange(labels), found.shape) if wanted is None else wanted
+            if self._assignable:
+                found = found * self._assignable.holds(columns)
+            if rolls_up:
+                found = self._hierarchy.rolled_up(columns, found, self.is_single_label).toarray()
+                found = found if ids is None else np.take_along_axis(found, ids[rows], 1) * (ids[rows] >= 0)
+            result[rows] = found
         result[self._blank(given)] = 0
         return result
 
@@ -304,23 +357,27 @@ class Model:
             For each row, a named tuple for each id that is not -1. `label` is its name. `words` maps the
             row's words that add most to the sparse network's logit to what they add. `cues` maps its words
             and pairs of words to their cues for the label. `matched` has the words that it shares with the
-            label's text. With neighbours, `rows` has the nearest training rows that have the label, each with
+            label's text, and `phrases` its runs of words that are the label's title or a synonym. In a long
+            text, `passage` is the part that speaks most for it, or `encoder_passage` by a pretrained encoder.
+            With neighbours, `rows` has the nearest training rows that have the label, each with
             its `row` number from 0, its `cosine` and its heaviest `words`.
 
         Example:
             >>> words = model.explain(["a cup of clay"])[0][0].words
         """
-        if "network" not in self.components:
+        if self.components.keys() == {"pretrained"}:
             raise ConfigError(
                 "only a pretrained encoder predicts here, and it has no weight for each word to explain a "
                 "label by. Use a model with a reranker."
             )
         given, own = self._read(X, None)
         ids = self.predict(given)[0] if ids is None else as_label_ids(ids, len(own), self.schema.labels)
-        scorer, names, explanations = self._runtime.get("exact")[0], self.label_names, []
+        (scorer, index), names, explanations = self._runtime.get("auto"), self.label_names, []
         for row, labels in enumerate(each[each >= 0] for each in ids):
             found = [Explanation(str(names[i] if names else i), {}, [], [], {}) for i in labels.tolist()]
-            rows = scorer.rows(given.take(slice(row, row + 1)), own[row : row + 1])
+            rows = scorer.rows(
+                given.take(slice(row, row + 1)), own[row : row + 1], self.schema.featurizer, index
+            )
             for component in self.components.values():
                 for name, values in component.explain(rows, labels, self.schema).items():
                     found = [
@@ -331,13 +388,14 @@ class Model:
 
     def relabel(
         self,
-        add: Mapping[str, str] | None = None,
+        add: Mapping[str, str] | LabelTexts | None = None,
         remove: Iterable[str | int] | None = None,
         rename: Mapping[Any, str] | None = None,
     ) -> Model:
         """A model with other labels, made without training. This one stays as it is, and ids may differ.
 
-        Unless labels are only renamed, the new model is not calibrated until `calibrate` gives it rows.
+        Unless labels are only renamed, the new model is not calibrated until `calibrate` gives it rows. It
+        remembers the old names, and maps or drops them wherever labelled rows still have them.
 
         Args:
             add: The text of each new label, by its name. The model must have been trained with label text.
@@ -347,7 +405,8 @@ class Model:
         Example:
             >>> model = model.relabel(add={"teapot": "a pot for brewing tea"}, rename={"mugs": "cups"})
         """
-        change = change_of(self.schema, *({} if each is None else each for each in (add, remove, rename)))
+        asked = ({} if each is None else each for each in (add, remove, rename))
+        change = change_of(self.schema, self.settings.get("path_separator"), *asked)
         if change.texts and "network" in self.components:
             change = with_features(change, "label_text" in self.components)
         components = {kind: each.relabel(change) for kind, each in self._indexed().items()}
@@ -384,14 +443,20 @@ class Model:
             raise ConfigError(
                 f"the model has no reranker to calibrate. Train it on {LEAST_ROWS} labelled rows or more."
             )
-        if (count := np.count_nonzero(row_sizes(labels))) < LEAST_ROWS:
+        if not is_enough(labels):
+            count = np.count_nonzero(row_sizes(labels))
             raise DataError(f"calibration takes {LEAST_ROWS} labelled rows; got {count}.")
-        listed = next(self._rankings(given, own, "auto", 0, len(own)))[1].listed
+        listed = self._ranking(given, own, "auto").listed
         ids, logits = listed["ids"], listed["logits"] - listed["logits"].max(axis=1, keepdims=True)
         is_listed, log_softmax = ids >= 0, logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        groups = near_copies(given.features)[is_listed.nonzero()[0]]
+        groups = near_copies(given.features)[rows := is_listed.nonzero()[0]]
         outcomes = Outcomes(holds(labels, ids)[is_listed], np.ones(len(groups)), groups, labels.nnz)
-        reranker, _ = self._reranker.calibrated(listed["scores"][is_listed], log_softmax[is_listed], outcomes)
+        reranker, _ = self._reranker.calibrated(
+            listed["scores"][is_listed],
+            log_softmax[is_listed],
+            outcomes,
+            rows if self.is_single_label else None,
+        )
         return dataclasses.replace(self, rerankers=(reranker, *self.rerankers[1:]))
 
     def warm_up(self, rows: int = 16, k: int = 5, search: str = "auto") -> None:
@@ -406,6 +471,7 @@ class Model:
             search: As for `predict`. "tables" builds any index that the model lacks, which `save` then keeps.
         """
         check_search(search)
+        _ = self.schema.hierarchy
         is_compiled = self._runtime.in_jax(search)
         ks = {min(4**power - 1, check_count("k", k)) for power in range(1, 16)}
         for given in sample_rows(self.schema, check_count("rows", rows), is_compiled):
@@ -456,28 +522,34 @@ class Model:
             ids[blank], scores[blank] = -1, 0 if probabilities else -np.inf
         return ids, scores
 
+    def _rolled_up(self, given: Featurized, own: Array, search: str, k: int = 0) -> sparse.csr_matrix:
+        """[rows, labels]: the probability of each likely label or any of its descendants."""
+        best = self._best(given, own, None, self._assignable, max(k, _ROLLED_UP), search, probabilities=True)
+        return self._hierarchy.rolled_up(*best, self.is_single_label)
+
     def _rankings(
-        self, given: Featurized, own: Array, search: str, columns: int, most_rows: int = _BLOCK_ROWS
+        self, given: Featurized, own: Array, search: str, columns: int
     ) -> Iterator[tuple[slice, Ranking]]:
         """In blocks of rows whose results of `columns` columns stay small."""
         check_search(search)
-        (scorer, index) = self._runtime.get(search)
-        step = max(_BLOCK_VALUES // columns, 1) if columns else most_rows
-        for start in range(0, len(own), step := min(step, most_rows)):
+        step = min(max(_BLOCK_VALUES // max(columns, 1), 1), _BLOCK_ROWS)
+        for start in range(0, len(own), step):
             rows = slice(start, start + step)
+            ranking = self._ranking(given if step >= len(own) else given.take(rows), own[rows], search, start)
             yield (
                 rows,
-                Ranking.of(
-                    scorer,
-                    scorer.rows(given if step >= len(own) else given.take(rows), own[rows]),
-                    index,
-                    start,
-                ),
+                ranking.of_one_label(self._reranker) if self._reranker and self.is_single_label else ranking,
             )
+
+    def _ranking(self, given: Featurized, own: Array, search: str, first_row: int = 0) -> Ranking:
+        scorer, index = self._runtime.get(search)
+        return Ranking.of(scorer, scorer.rows(given, own, self.schema.featurizer, index), index, first_row)
 
     def _as_probabilities(self, ranking: Ranking, scores: Array) -> Array:
         if self._reranker:
             return sigmoid(scores)
+        if self.is_single_label:
+            return ranking.by_softmax(scores, 1, 1)
         usual_labels = max(float(self.label_counts.sum()) / max(self.training_rows, 1), 1.0)
         return ranking.by_softmax(scores, usual_labels, self.most_labels)
 
@@ -486,7 +558,30 @@ class Model:
             return None
         if not len(ids := as_label_set(only, self.schema, "only")):
             raise DataError("only is empty, so no label could be predicted. Pass None for all labels.")
-        return Only(ids, self._encoder.labels.take(ids))
+        return Only(ids, self._encoder.labels)
+
+    @functools.cached_property
+    def _assignable(self) -> Only | None:
+        """The leaves, if the training rows show that a parent is never a row's own label."""
+        vocabulary, ids = self.schema.vocabulary, self.schema.label_ids
+        if not (vocabulary and vocabulary.parents and self.training_rows):
+            return None
+        names = {parent for above in vocabulary.parents.values() for parent in above}
+        parents = [ids[name] for name in names]
+        # A few rows may lack them by chance, where their synonyms say that they are meant to be given.
+        is_open = self.training_rows < LEAST_ROWS and not names.isdisjoint(vocabulary.synonyms)
+        if is_open or self.label_counts[parents].any():
+            return None
+        return Only(np.delete(np.arange(len(ids), dtype=np.int32), parents), self._encoder.labels)
+
+    @property
+    def _hierarchy(self) -> Hierarchy:
+        if self.schema.hierarchy is None:
+            raise ConfigError(
+                "the model's labels have no parents. Train it with a vocabulary that has them, or with "
+                "path_separator."
+            )
+        return self.schema.hierarchy
 
     def _blank(self, given: Featurized) -> np.ndarray:
         """Marks the rows that are text with no known word. To a pretrained encoder, any word is known."""
@@ -501,6 +596,8 @@ class Model:
         if not isinstance(given := X, Featurized):
             is_text = holds_text(X, self.schema.options)
             given = to_features(X, self.schema) if is_text else Featurized(self._matrix(X))
+        if self._reads_passages:
+            check_lengths(given.texts or ())
         if row_ids is not None and len(row_ids) != len(given):
             raise DataError(f"there are {len(given):,} rows, but {len(row_ids):,} row_ids.")
         own = self.schema.own_labels(given.row_ids if row_ids is None else row_ids)
@@ -556,6 +653,12 @@ def from_saved(
     if devices > 1:
         model._runtime.get("exact")  # too many devices are refused now
     return model
+
+
+def _without_labels(found: Sequence[tuple[Array, Array, Array]], count: int) -> Array:
+    """The rows for which no part of `found` has a label."""
+    answered = [rows[ids[:, 0] >= 0] for rows, ids, _ in found]
+    return np.setdiff1d(np.arange(count), np.concatenate([np.zeros(0, int), *answered]))
 
 
 def uncalibrated(model: Model) -> Model:

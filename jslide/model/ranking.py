@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from jslide.components.reranker.reranker import UNLISTED_SHARE, Reranker
 from jslide.errors import DataError
 from jslide.io.matrices import holds, row_sizes
 from jslide.scoring import scorer
@@ -24,7 +27,11 @@ class Only:
     """A limit on the labels that may be predicted. It changes no label's score."""
 
     ids: Array  # sorted and distinct
-    labels: LabelTable  # theirs
+    among: LabelTable  # of all labels
+
+    @functools.cached_property
+    def labels(self) -> LabelTable:
+        return self.among.take(self.ids)
 
     def holds(self, ids: Array) -> Array:
         return self.ids.take(self.ids.searchsorted(ids), mode="clip") == ids
@@ -38,6 +45,7 @@ class Ranking:
     rows: Rows
     index: Search | None
     listed: Outputs
+    ceiling: float = 0  # of the scores of labels that are off a reranked shortlist
 
     @classmethod
     def of(cls, scorer: Scorer, rows: Rows, index: Search | None, first_row: int) -> Ranking:
@@ -48,6 +56,13 @@ class Ranking:
                 "values down; or, if training diverged, lower learning_rate."
             )
         return cls(scorer, rows, index, listed)
+
+    def of_one_label(self, reranker: Reranker) -> Ranking:
+        """With probabilities that sum to at most 1, also with those of all labels off the shortlist."""
+        listed = self.listed | {"scores": reranker.exclusive(self.listed["scores"])}
+        return replace(
+            self, listed=listed, ceiling=math.log(UNLISTED_SHARE / len(self.scorer.encoder.labels))
+        )
 
     def best(self, k: int, banned: csr_matrix | None, only: Only | None) -> tuple[Array, Array]:
         """The ids and scores of each row's best `k` that it may get."""
@@ -113,7 +128,7 @@ class Ranking:
         if not self.scorer.is_reranked:
             return logits
         last = np.where(self.listed["ids"][rows] < 0, 0, self.listed["scores"][rows]).min(
-            axis=1, keepdims=True, initial=0
+            axis=1, keepdims=True, initial=self.ceiling
         )
         return last - _GAP + np.minimum(logits - self.listed["cutoff"][rows, None], 0)
 

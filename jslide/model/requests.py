@@ -77,6 +77,8 @@ def _from_lists(given: Any, schema: Schema, argument: str) -> sparse.csr_matrix:
         lists: list[Any] = [() if row is None else row for row in given]
         if any(isinstance(row, str | bytes) for row in lists):
             raise TypeError("a row is a string")
+        if retired := schema.retired:
+            lists = [[new for label in row for new in retired.get(label, [label])] for row in lists]
         lengths = np.array([len(row) for row in lists], np.int64)
     except TypeError:
         raise DataError(f"{argument} is not a list for each row. {_LABEL_ROWS}") from None

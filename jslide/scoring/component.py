@@ -30,6 +30,7 @@ class Examples(NamedTuple):
     queries: Callable[[str], Array]  # the rows' vectors by the encoder of a kind. It waits for its training
     base: Mapping[str, Component]  # of the model that the run starts from
     base_share: float  # of that model's rows, those that `data` does not repeat
+    has_long_texts: bool = False  # by all rows, or by those of validation, so that every pass agrees
 
 
 @dataclass
@@ -40,6 +41,9 @@ class Rows:
     own: Array  # [rows] int32: the label that each row is, or -1
     ops: Ops
     encode: Callable[[str, Rows], Array]
+    encoders: Mapping[str, Component]
+    # From an encoder's kind, any texts and k: the best k labels for each text, and their logits.
+    search: Callable[[str, list[str], int], Padded]
     cache: dict[Any, Any] = field(default_factory=dict)
 
     def queries(self, kind: str) -> Array:
@@ -56,6 +60,7 @@ class Batch(NamedTuple):
     own: Array
     inputs: Mapping[str, Any]  # what the component's `read` gave, with `Padded` for a CSR matrix
     likely: Padded  # the first encoder's best few labels, with the softmax of their logits
+    likely_logits: Array
 
 
 class Evidence(NamedTuple):

@@ -10,18 +10,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from jslide.data.dataset import Featurized
+from jslide.data.tfidf import Featurizer
+from jslide.io.matrices import row_sizes
 from jslide.scoring.arrays import Array, Lists, Padded
 from jslide.scoring.component import Batch, Component, Encoder, Rows
 from jslide.scoring.ops import HostInputs, Inputs, Ops, Outputs
 
 Components = Mapping[str, Component]
-BONUS = "neighbours.bonus"  # the one signal that counts without a reranker
-_LIKELY = 4
+_BONUS = ".bonus"  # ends the names of the signals that are added to the logit, if there is no reranker
+LIKELY = 4
 
 
 class Search(Protocol):
@@ -46,6 +49,10 @@ def best_labels(ops: Ops, encoder: Encoder, index: Search | None, inputs: Inputs
     return {"best_ids": ids, "best_logits": logits}
 
 
+def search(ops: Ops, encoder: Encoder, index: Search | None, inputs: Inputs, k: int) -> Outputs:
+    return best_labels(ops, encoder, index, encode(ops, encoder, inputs), k)
+
+
 def shortlist(
     ops: Ops, components: Components, index: Search | None, inputs: Inputs, first: str, kinds: tuple[str, ...]
 ) -> Outputs:
@@ -59,10 +66,11 @@ def shortlist(
     def piece(inputs: Inputs) -> Outputs:
         features, own = inputs["features"].read(xp), inputs["own"]
         best = Padded(inputs["best_ids"], inputs["best_logits"])
-        shares = xp.exp(best.values[:, :_LIKELY] - xp.maximum(best.values[:, :1], -1e30))
-        likely = Padded(best.ids[:, :_LIKELY], shares / (shares.sum(axis=1, keepdims=True) + 1e-30))
+        top = best.values[:, :LIKELY]
+        shares = xp.exp(top - xp.maximum(top[:, :1], -1e30))
+        likely = Padded(best.ids[:, :LIKELY], shares / (shares.sum(axis=1, keepdims=True) + 1e-30))
         evidence = {
-            kind: components[kind].evidence(ops, Batch(features, own, _own(ops, inputs, kind), likely))
+            kind: components[kind].evidence(ops, Batch(features, own, _own(ops, inputs, kind), likely, top))
             for kind in kinds
         }
         ids = xp.concat([best.ids, *(ids for each in evidence.values() for ids in each.proposed)], axis=1)
@@ -91,7 +99,8 @@ def rank(ops: Ops, reranker: Judge | None, listed: Inputs) -> Outputs:
 
     def piece(listed: Inputs) -> Outputs:
         xp, ids, logits = ops.xp, listed["ids"], listed["logit"]
-        scores = reranker.log_odds(ops, listed) if reranker else logits + listed.get(BONUS, 0)
+        bonuses = (signal for name, signal in listed.items() if name.endswith(_BONUS))
+        scores = reranker.log_odds(ops, listed) if reranker else logits + sum(bonuses)
         order, scores = ops.top_k(xp.where(ids < 0, -np.inf, scores), ids.shape[1])
         ids, logits = (xp.take_along_axis(each, order, axis=1) for each in (ids, logits))
         return {"ids": ids, "scores": scores, "logits": logits, "cutoff": listed["cutoff"]}
@@ -126,8 +135,12 @@ class Scorer:
         self.is_reranked = reranker is not None
         self.encoder: Any = self.placed[self.first]
 
-    def rows(self, given: Featurized, own: Array) -> Rows:
-        return Rows(given, own, self.ops, self._encode)
+    def rows(
+        self, given: Featurized, own: Array, featurizer: Featurizer | None = None, index: Search | None = None
+    ) -> Rows:
+        """The last two are for searching with parts of the rows' texts."""
+        search = functools.partial(self._search, featurizer, index)
+        return Rows(given, own, self.ops, self._encode, self.components, search)
 
     def shortlists(self, rows: Rows, index: Search | None = None) -> Outputs:
         return self.ops.map_batches(
@@ -164,6 +177,19 @@ class Scorer:
         return self.ops.map_batches(lambda batch: self.ops.call(encode, self.placed[kind], batch), inputs)[
             "queries"
         ]
+
+    def _search(
+        self, featurizer: Featurizer | None, index: Search | None, kind: str, texts: list[str], k: int
+    ) -> Padded:
+        assert featurizer
+        given = replace(featurizer.transform(texts), texts=texts)
+        inputs = self._inputs(
+            self.rows(given, np.full(len(texts), -1, np.int32)), {kind: self.components[kind]}
+        )
+        where = self.placed[kind], index if kind == self.first else None
+        found = self.ops.map_batches(lambda batch: self.ops.call(search, *where, batch, k=k), inputs)
+        is_blank = (row_sizes(given.features) == 0) & (kind == "network")
+        return Padded(np.where(is_blank[:, None], -1, found["best_ids"]), found["best_logits"])
 
     def _inputs(self, rows: Rows, components: Components) -> HostInputs:
         inputs = {"features": rows.given.features, "own": rows.own}

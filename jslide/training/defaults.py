@@ -16,6 +16,7 @@ from jslide.loop.engine import LAUNCH_STEPS
 REFIT_SHARE = 0.02  # holding out more of the rows than this costs accuracy that a last pass on all wins back
 _RANKER_ROWS = 8000
 _LEAST_STEPS = 200  # so that tiny data is learned too
+_LEAN_DIVISOR = 4  # of the active labels, on a CPU
 _SPARSE_SHARE = 0.1
 _COMMON_ROWS, _SCARCE_ROWS = 30, 8  # for the mean label
 _WIDE_BYTES = 185e6  # of both tables, as they are saved
@@ -26,6 +27,7 @@ class _Choices:
 
     def __init__(self, config: Config, data: Dataset) -> None:
         self.config, self.chosen = config, dict[str, Any]()
+        self.labelled_rows, self.has_synonyms, data = data.labels.shape[0], bool(data.synonyms), data.examples
         (self.rows, self.features), self.labels = data.features.shape, data.labels.shape[1]
         self.label_counts, uses = np.diff(data.labels.indptr), data.labels.nnz
         self.has_label_text, self.is_text = data.label_features is not None, data.words is not None
@@ -37,7 +39,8 @@ class _Choices:
         device = self.default("defaults_for", "cpu" if jax.default_backend() == "cpu" else "gpu")
         self.is_large = is_own and self.rows >= SMALL_ROWS and self.labels > FEW_LABELS
         # A GPU's settings would keep a CPU busy for many minutes, for a few points of P@1.
-        self.is_lean = device == "cpu" and self.is_large
+        is_large_vocabulary = is_own and self.has_synonyms and self.labels > FEW_LABELS // _LEAN_DIVISOR
+        self.is_lean = device == "cpu" and (self.is_large or is_large_vocabulary)
 
     def default(self, key: str, value: Any) -> Any:
         given = getattr(self.config, key)
@@ -47,6 +50,7 @@ class _Choices:
 def resolve(config: Config, data: Dataset) -> Resolved:
     """`config` with no setting of the model or its training left as None."""
     run = _Choices(config, data)
+    run.default("single_label", False)
     config.check_sizes(run.features, run.labels)
     for choose in (_network, _schedule, _sampler, _optimizer):
         choose(run)
@@ -74,10 +78,12 @@ def _schedule(run: _Choices) -> None:
     batch_size = run.default("batch_size", min(most_rows, max(32, _power_of_two(run.rows / 32))))
     epochs = run.default("epochs", max(epochs, math.ceil(_LEAST_STEPS / math.ceil(run.rows / batch_size))))
     run.default("patience", min(10, max(3, epochs // 2)))
-    run.default("valid_rows", 0 if run.config.epochs or run.config.valid else _valid_rows(run.rows))
+    run.default("valid_rows", 0 if run.config.epochs or run.config.valid else _valid_rows(run.labelled_rows))
     held = _RANKER_ROWS
     if run.is_lean and not run.has_label_text:  # so few need no second pass, unless labels must be hidden
         held = min(held, int(REFIT_SHARE * run.rows))
+    elif run.is_lean and run.has_synonyms:  # one fold, since each would train on all the synonyms again
+        held = min(held, max(run.labelled_rows // 5, 100))
     elif run.chosen["defaults_for"] == "gpu" and run.rows < SMALL_ROWS:  # where a fold takes under a second
         held = max(held, run.rows)
     run.default("ranker_rows", held)
@@ -99,7 +105,7 @@ def _sampler(run: _Choices) -> None:
     run.default("tables", 4)
     run.default("bucket_capacity", 64)
     positives = batch_capacity(run.label_counts, batch_size)
-    fewer = 4 if run.is_lean else 1
+    fewer = _LEAN_DIVISOR if run.is_lean else 1
     wanted = max(min(max(labels // 15, FEW_LABELS), 32_768) // fewer, positives + min(positives, 16_384))
     active = run.default("active_labels", _rounded_up(wanted, 1024 // fewer))
     # A rebuild reads every label, so it must grow rarer with them to stay a small share of the time.

@@ -14,7 +14,7 @@ from jslide.config.keys import Config
 from jslide.data import alignment, memory
 from jslide.data.dataset import Dataset, Featurized
 from jslide.data.label_forms import check_rows, label_names
-from jslide.data.label_text import Meanings
+from jslide.data.label_text import Meanings, read_meanings
 from jslide.data.schema import Schema
 from jslide.errors import ConfigError, DataError
 from jslide.io import values
@@ -22,7 +22,7 @@ from jslide.io.arrays import as_features
 from jslide.io.label_texts import LabelTexts
 from jslide.io.matrices import with_width
 from jslide.model.model import Model, load
-from jslide.training.inputs import base_reading, like_base, prepared
+from jslide.training.inputs import base_reading, following, like_base, prepared
 from jslide.training.run import Run
 
 
@@ -37,8 +37,8 @@ def run_in_memory(
 ) -> Run:
     """The arguments are `SlideClassifier`'s. `names` are those of the columns of `labels`."""
     base, X = _base(init_from), list(X) if isinstance(X, Iterator) else X
-    config, meanings = Config.from_settings(settings), _meanings(label_text)
-    config = like_base(base, config, settings, "init_from")
+    config = like_base(base, Config.from_settings(settings), settings, "init_from")
+    base = following(base, meanings := _meanings(label_text, config))
     options, grow = (base_reading(base, config, settings), base.schema) if base else (config, None)
     if memory.holds_text(X, options):
         rows, schema = memory.fit_features(X, options, grow)
@@ -77,16 +77,21 @@ def _base(init_from: Any) -> Model | None:
     return init_from
 
 
-def _meanings(label_text: Any) -> Meanings:
+def _meanings(label_text: Any, config: Config) -> Meanings:
     if label_text is None or (isinstance(label_text, str) and label_text in ("auto", "none")):
         return label_text or "none"
     if isinstance(label_text, Mapping) or (
         hasattr(label_text, "items") and getattr(label_text, "ndim", 0) == 1
     ):
         pairs = list(label_text.items())
-        return LabelTexts(
-            label_names([label for label, _ in pairs]), [values.text(text) for _, text in pairs], "label_text"
-        )
+        names, texts = label_names([label for label, _ in pairs]), [values.text(text) for _, text in pairs]
+        if len(by_name := dict(zip(names, texts, strict=True))) < len(names):
+            raise DataError("a label is given twice. Join its texts, or give a file.", "label_text")
+        return LabelTexts.of(by_name, "label_text")
+    if isinstance(label_text, str | os.PathLike) and os.path.exists(label_text):
+        return read_meanings(os.fspath(label_text), config.encoding, config.languages, config.path_separator)
     if getattr(label_text, "ndim", 0) != 2:
-        raise ConfigError(f'label_text must be a mapping, a matrix, "auto" or None; got {label_text!r:.60}.')
+        raise ConfigError(
+            f'label_text must be a mapping, a file, a matrix, "auto" or None; got {label_text!r:.60}.'
+        )
     return as_features(label_text)

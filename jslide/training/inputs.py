@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -12,26 +13,55 @@ from jslide.components.network.network import SparseNetwork
 from jslide.components.pretrained.encoder import PretrainedEncoder
 from jslide.config.keys import PREFIX_KEYS, Config
 from jslide.data.dataset import Dataset
-from jslide.data.label_text import Meanings, with_meanings
+from jslide.data.label_text import Meanings, with_meanings, with_synonyms
 from jslide.data.rare_terms import LEAST_ROWS, without_rare_terms
 from jslide.data.schema import Schema
-from jslide.errors import ConfigError
+from jslide.data.vocabulary import followed
+from jslide.errors import ConfigError, DataError
+from jslide.io.label_texts import LabelTexts
 from jslide.io.options import INHERITED_KEYS, ReadOptions, read_settings
+from jslide.io.vocabulary import Vocabulary
 from jslide.model.model import Model
+
+logger = logging.getLogger("jslide")
 
 
 def prepared(
     config: Config, data: Dataset, schema: Schema, meanings: Meanings, base: Model | None
 ) -> tuple[Config, Dataset, Schema]:
-    """With the labels' text, and without the words that are too rare to be stored."""
+    """With the labels' vocabulary, and without the words that are too rare to be stored."""
     texts = base and base.components.get("label_text")
-    data, schema = with_meanings(
-        data, schema, meanings, texts.features if isinstance(texts, LabelText) else None
-    )
+    earlier = texts.features if isinstance(texts, LabelText) else None
+    data, schema = with_meanings(data, schema, meanings, earlier, config.path_separator)
+    if config.languages:
+        schema = dataclasses.replace(
+            schema,
+            vocabulary=(schema.vocabulary or Vocabulary()) | Vocabulary(languages=list(config.languages)),
+        )
+    has_rows = data.labels.shape[0] > 0
+    if has_rows and not data.labels.nnz:
+        raise DataError("every label of the training rows is retired, so there is nothing to learn.")
+    if config.neighbours and not has_rows:
+        logger.warning("neighbours has no effect, since there are no training rows.")
+        config = dataclasses.replace(config, neighbours=0)
+    if config.split_rule > 1 and config.label_text != "none":  # a run of release 0.2 resumes as it began
+        data, schema = with_synonyms(data, schema, all_titles=not (has_rows or config.encoder))
     rows = data.labels.shape[0] + (base.training_rows if base else 0)
     least = config.min_word_rows or (2 if rows >= LEAST_ROWS and not config.neighbours else 1)
     data, schema = without_rare_terms(data, schema, least, base.schema.features if base else 0)
     return dataclasses.replace(config, min_word_rows=least), data, schema
+
+
+def following(base: Model | None, meanings: Meanings) -> Model | None:
+    """The base model without the labels that the vocabulary retires."""
+    if not (base and isinstance(meanings, LabelTexts) and meanings.vocabulary.retired):
+        return base
+    known = base.schema.label_ids
+    retired = followed(meanings.spelled_as(known).vocabulary.retired, "replacement")
+    if not (retired := {old: new for old, new in retired.items() if old in known}):
+        return base
+    renamed = {old: new[0] for old, new in retired.items() if len(new) == 1}
+    return base.relabel(remove=retired.keys() - renamed.keys(), rename=renamed)
 
 
 def like_base(base: Model | None, config: Config, given: Collection[str], name: str | None) -> Config:
@@ -55,6 +85,8 @@ def like_base(base: Model | None, config: Config, given: Collection[str], name: 
         inherited["weights_dtype"] = base.settings.get("weights_dtype", "float32")
     if "full_precision" not in given:
         inherited["full_precision"] = base.settings.get("full_precision", False)
+    for key in {"languages", "path_separator"}.difference(given):
+        inherited[key] = base.settings.get(key, getattr(config, key))
     if "finetune" not in given and "encoder" in fixed and base.training_rows:
         inherited["finetune"] = base.settings.get("finetune", True)
     has_encoder = config.encoder or "encoder" in fixed

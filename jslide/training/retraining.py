@@ -5,7 +5,6 @@ If it kept its rows, they are replayed. Otherwise the new weights and cues are b
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import logging
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from jslide.config.keys import Config
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
 from jslide.errors import counted
-from jslide.io.matrices import column_counts, stacked
+from jslide.io.matrices import column_counts
 from jslide.model.model import Model
 
 logger = logging.getLogger("jslide")
@@ -90,19 +89,7 @@ def _joined(config: Config, data: Dataset, kept: Dataset) -> TrainingSet:
         f"{counted(replaced, 'more is', 'more are')} replaced by new rows with the same id or content."
         f"{' To keep those too, set append=true.' * bool(replaced)}",
     )
-    no_words = csr_matrix(kept.features.shape, dtype=np.float32)
-    is_weighted = data.weights is not None or kept.weights is not None
-    joined = dataclasses.replace(
-        data,
-        features=stacked([data.features, kept.features]),
-        labels=stacked([data.labels, kept.labels]),
-        words=None
-        if data.words is None
-        else stacked([data.words, no_words if kept.words is None else kept.words]),
-        weights=np.append(data.row_weights(), kept.row_weights()) if is_weighted else None,
-        row_ids=None if data.row_ids is None else [*data.row_ids, *(kept.row_ids or [""] * len(rows))],
-    )
-    return TrainingSet(joined, np.flatnonzero(~is_seen))
+    return TrainingSet(data.joined(kept), np.flatnonzero(~is_seen))
 
 
 def _digests(matrix: csr_matrix) -> np.ndarray:

@@ -20,6 +20,8 @@ from jslide.components.network import budget
 from jslide.components.network.architecture import Architecture
 from jslide.components.network.fit import averaged, new_network, trained
 from jslide.components.network.network import SparseNetwork
+from jslide.components.passages.passages import EncoderPassages, check_lengths
+from jslide.components.phrases.phrases import Phrases
 from jslide.components.pretrained.encoder import PretrainedEncoder
 from jslide.components.pretrained.fit import Finetuning
 from jslide.components.pretrained.plan import EncoderPlan
@@ -28,7 +30,7 @@ from jslide.config import Config, Resolved
 from jslide.data.batches import network_inputs
 from jslide.data.dataset import Dataset
 from jslide.data.schema import Schema
-from jslide.errors import ConfigError
+from jslide.errors import ConfigError, counted
 from jslide.io.matrices import row_sizes
 from jslide.loop import resuming
 from jslide.loop.checkpoints import read_carried
@@ -44,7 +46,7 @@ from jslide.ops import processes
 from jslide.ops.backend import runnable, use_backend
 from jslide.scoring.component import Component
 from jslide.training.defaults import resolve
-from jslide.training.folds import Splits
+from jslide.training.folds import Fold, Splits
 from jslide.training.retraining import TrainingSet, training_set
 from jslide.training.second_stage import SecondStage
 
@@ -101,24 +103,37 @@ class Run:
 
     def _train(self) -> Trained:
         began, given = time.perf_counter(), self.config
+        for asked in filter(None, (self.valid, self.test)):  # now, and not once it is trained
+            check_lengths(asked.texts or ())
         if jax.process_count() > 1:
             self._check_alike()
         if self.resume and self.out:
             given = resuming.resumed_config(given, self.out)
             resuming.check_sources(self.out, self.sources)
+        given = dataclasses.replace(given, single_label=self._is_single_label(given.single_label))
         rows = training_set(given, self.data, self.schema, self.base)
-        if not rows.rows:
-            return self._encoder_alone(self._plan_encoder(given, Splits([rows.unseen], [], None), True), rows)
+        if given.encoder and not (rows.rows or (self.valid and self.data.synonyms)):
+            return self._encoder_alone(self._plan_encoder(given, [], is_alone=True), rows)
         config, done = resolve(given, rows.data), self._recorded.get("progress", {}).get("fold", 0)
-        placed = placement(config, rows.data)  # before any work, since it refuses a network that cannot fit
+        # Before any work, since it refuses a network that cannot fit.
+        placed = placement(config, rows.data.examples)
         with SecondStage(config, self.schema, rows, self.valid, self.base, done) as second:
-            # With no reranker to join them, a network would go unused.
-            is_alone = config.encoder and not (second.splits.folds or (self.base and second.has_reranker))
-            plan = self._plan_encoder(given, second.splits, bool(is_alone)) if config.encoder else None
-            if plan and is_alone:
+            if not config.encoder:
+                return self._train_network(config, rows, placed, None, second, began)
+            folds = second.splits.folds
+            is_alone = not (folds or second.fits_valid_alone or (self.base and second.has_reranker))
+            plan = self._plan_encoder(given, folds, is_alone)
+            if is_alone:  # with no reranker to join them, a network would go unused
                 return self._encoder_alone(plan, rows)
-            config = resolve(plan.config, rows.data) if plan else config
-            return self._train_network(config, rows, placed, plan, second, began)
+            return self._train_network(resolve(plan.config, rows.data), rows, placed, plan, second, began)
+
+    def _is_single_label(self, asked: bool | None) -> bool:
+        """Unless it is set, by the rows. Those of validation count too, as they may have more labels."""
+        sizes = np.concatenate([row_sizes(each.labels) for each in (self.data, self.valid) if each])
+        if asked and (several := int((sizes > 1).sum())):
+            logger.warning(f"single_label is true, but {counted(several, 'row has', 'rows have')} several.")
+        is_single = bool(sizes.max(initial=0) == 1) and (self.base is None or self.base.is_single_label)
+        return is_single if asked is None else asked
 
     def _train_network(
         self,
@@ -129,7 +144,7 @@ class Run:
         second: SecondStage,
         began: float,
     ) -> Trained:
-        architecture, engine = start_engine(config, rows.data, self.schema, placed)
+        architecture, engine = start_engine(config, rows.data.examples, self.schema, placed)
         if self.out:
             budget.check_disk(architecture, rows.data, config, self.out, plan.model_bytes if plan else 0)
         report, resumable = Report(config, self.out), self._resumable(config)
@@ -146,11 +161,11 @@ class Run:
 
         loop = Loop(
             engine,
-            functools.partial(new_network, architecture, config, rows.data, base=self._base_network),
+            functools.partial(new_network, architecture, config, rows.data.examples, base=self._base_network),
             report,
             resumable,
             began,
-            passes=passes,
+            passes=list(map(rows.data.with_synonyms, passes)),
             valid=examples_of(self.valid, config, self.schema)
             if self.valid
             else None
@@ -195,7 +210,7 @@ class Run:
             sources=self.sources if self.out else {},
         )
 
-    def _plan_encoder(self, config: Config, splits: Splits, is_alone: bool) -> EncoderPlan:
+    def _plan_encoder(self, config: Config, folds: list[Fold], is_alone: bool) -> EncoderPlan:
         if self.data.texts is None:
             raise ConfigError(
                 "a pretrained encoder reads text, but the rows are numbered features. Leave it unset."
@@ -210,13 +225,17 @@ class Run:
                 f"with no reranker the encoder is all that predicts, and it cannot read {columns}. Leave "
                 f"those columns out, or train with a reranker, which takes {LEAST_ROWS} labelled rows."
             )
-        rows = splits.passes[0] if splits.folds else np.arange(len(self.data.texts))
-        return EncoderPlan.of(config, self.data, rows, self._base_encoder)
+        rows = folds[0].rows if folds else np.arange(len(self.data.texts))
+        return EncoderPlan.of(config, self.data.examples, self.data.with_synonyms(rows), self._base_encoder)
 
     def _encoder_alone(self, plan: EncoderPlan, rows: TrainingSet) -> Trained:
         report = Report(plan.config, self.out)
         encoder, _, progress = self._tune_encoder(plan, plan.config, rows, Splits([], [], None), report)
-        return Trained(self._model(encoder, plan.config, rows), progress)
+        model = self._model(encoder, plan.config, rows)
+        if self.data.synonyms:
+            matchers = Phrases.of(self.schema), EncoderPassages()
+            model = dataclasses.replace(model, components=model.components | {m.kind: m for m in matchers})
+        return Trained(model, progress)
 
     def _tune_encoder(
         self, plan: EncoderPlan, config: Config, rows: TrainingSet, splits: Splits, report: Report
@@ -232,7 +251,7 @@ class Run:
             valid = tuning.with_tokens(examples_of(held, config, self.schema), held) if held else None
             resumable = self._resumable(config, encoder=None)
             arrays, progress = tuning.train(
-                examples_of(self.data, config, self.schema), valid, own_report, resumable
+                examples_of(self.data.examples, config, self.schema), valid, own_report, resumable
             )
         else:
             with own_report.training(progress := Progress(0, 0)):
@@ -240,7 +259,7 @@ class Run:
             progress.seconds["train"] = time.perf_counter() - began
         report.earlier = [ENCODER_MARK | line for line in progress.history]
         tuned = plan.pretrained._replace(weights={name: arrays[name] for name in plan.pretrained.weights})
-        counts = self.data.label_weights(plan.rows)
+        counts = self.data.label_weights(plan.rows[plan.rows < self.data.labels.shape[0]])  # no synonyms
         encoder = PretrainedEncoder.of(tuned, arrays["label_table"], counts, plan.label_tokens)
         if plan.base and rows.base_share:
             encoder = encoder.averaged(plan.base, rows.base_share, rows.absent_counts)

@@ -14,19 +14,20 @@ import numpy as np
 from jslide.components import COMPONENTS
 from jslide.components.network.fit import with_index
 from jslide.components.network.network import SparseNetwork
+from jslide.components.passages.passages import has_long_texts
 from jslide.components.reranker.fit import Fitted, HeldOut, fit_reranker, with_hits
-from jslide.components.reranker.reranker import LEAST_ROWS
+from jslide.components.reranker.reranker import LEAST_ROWS, is_enough
 from jslide.config import Resolved
 from jslide.data.copies import first_copies, near_copies
 from jslide.data.dataset import Dataset
 from jslide.data.rare_terms import common_terms, counted_rows, with_only
 from jslide.data.schema import Schema
-from jslide.io.matrices import row_sizes
 from jslide.model.evaluation import Evaluation
 from jslide.model.model import Model, uncalibrated, without_reranker
 from jslide.model.runtime import make_ops, scores_in_jax
 from jslide.scoring.arrays import Array
 from jslide.scoring.component import Component, Examples
+from jslide.scoring.matcher import Matcher
 from jslide.scoring.scorer import Scorer
 from jslide.training.folds import Fold, Splits, split
 from jslide.training.retraining import TrainingSet
@@ -53,7 +54,9 @@ class SecondStage:
     ) -> None:
         self.pretrained: Component | None = None
         self._config, self._schema, self._rows, self._valid, self._base = config, schema, rows, valid, base
-        self._has_valid = valid is not None and int(np.count_nonzero(row_sizes(valid.labels))) >= LEAST_ROWS
+        self._has_valid = valid is not None and is_enough(valid.labels)
+        # Synonyms may have been collected from the training rows, which then match them too well.
+        self.fits_valid_alone = bool(config.ranker and self._has_valid and rows.data.synonyms)
         self._devices = jax.local_device_count() if jax.process_count() > 1 else config.devices or 1
         self._ops = make_ops(self._devices, config.backend, scores_in_jax(self._devices, config.backend))
         self._pool = ThreadPoolExecutor(_MOST_THREADS, "jslide-fit")
@@ -109,7 +112,8 @@ class SecondStage:
             if parts
             else []
         )
-        fits = [fit_reranker([_of_set(part, prefix) for part in parts], self._config.seed) for prefix in sets]
+        options = self._config.seed, self._config.single_label
+        fits = [fit_reranker([_of_set(part, prefix) for part in parts], *options) for prefix in sets]
         components |= {"network": indexed.result()}
         model = dataclasses.replace(
             model, components=components, devices=self._devices, backend=self._config.backend
@@ -131,7 +135,9 @@ class SecondStage:
             if self._config.ranker:
                 needed = "--valid rows" if self._base else "labelled rows"
                 logger.info(f"The model is not calibrated, since a reranker takes {LEAST_ROWS} {needed}.")
-            return without_reranker(model)
+            matchers = {kind: each for kind, each in model.components.items() if isinstance(each, Matcher)}
+            model = without_reranker(model)
+            return dataclasses.replace(model, components=model.components | matchers)
         model = uncalibrated(_with_rerankers(model, rerankers))
         if self._valid and self._config.ranker and self._has_valid:
             return model.calibrate(self._valid.unlabelled, self._valid.labels)
@@ -146,7 +152,8 @@ class SecondStage:
         config, base, (data, unseen) = self._config, self._base, (self._rows.data, self._rows.unseen)
         groups = every = np.arange(data.labels.shape[0])
         self._copies = first_copies(data.features)
-        if config.split_rule > 1 and (config.ranker or config.valid_rows):
+        self._has_long_texts = has_long_texts(data, self._valid, config.max_tokens)
+        if config.split_rule > 1 and len(every) and (config.ranker or config.valid_rows):
             groups = near_copies(data.features, self._copies)
         is_replayed = bool(
             base and config.rehearse and "neighbours" in base.components and not config.encoder
@@ -154,6 +161,7 @@ class SecondStage:
         cross_fits = config.ranker and (
             not (base and base.training_rows) or (is_replayed and 2 * len(unseen) >= len(every))
         )
+        cross_fits = cross_fits and not self.fits_valid_alone
         splits = split(
             data.labels, groups, unseen, config, cross_fits, data.label_features is not None and not base
         )
@@ -182,12 +190,9 @@ class SecondStage:
             scorer = Scorer(self._ops, {kind: encoders.result()[kind]})
             return scorer.rows(data.unlabelled, np.full(len(rows), -1, np.int32)).queries(kind)
 
-        inherited = (
-            (base.components, self._rows.absent_rows / max(base.training_rows, 1)) if base else ({}, 0)
-        )
-        examples = Examples(
-            data, self._copies[rows], self._schema, self._config, has_reranker, queries, *inherited
-        )
+        base_share = self._rows.absent_rows / max(base.training_rows, 1) if base else 0
+        given = data, self._copies[rows], self._schema, self._config, has_reranker, queries
+        examples = Examples(*given, base.components if base else {}, base_share, self._has_long_texts)
         return [self._pool.submit(component.fit, examples) for component in COMPONENTS]
 
     def _as_new_rows(self, fold: Fold) -> Dataset:
@@ -214,7 +219,8 @@ class SecondStage:
         fewer, found = {kind: each for kind, each in components.items() if not each.holds_rows}, Arrays()
         for number, some in enumerate([components] if len(fewer) == len(components) else [components, fewer]):
             scorer = Scorer(self._ops, some)
-            listed = with_hits(scorer.shortlists(scorer.rows(data.unlabelled, own)), data)
+            rows = scorer.rows(data.unlabelled, own, self._schema.featurizer)
+            listed = with_hits(scorer.shortlists(rows), data)
             found |= {f"{number}/{name}": array for name, array in listed.items()}
         return found
 

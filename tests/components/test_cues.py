@@ -25,7 +25,7 @@ def fit(rows, weights=None, base=None):
 
 def cues_of(model, text, label):
     cues, schema = model
-    rows = Rows(schema.featurizer.transform([text]), None, None, None)
+    rows = Rows(schema.featurizer.transform([text]), None, None, None, {}, None)
     return cues.explain(rows, np.array([label]), schema)["cues"][0]
 
 

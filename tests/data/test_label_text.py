@@ -79,7 +79,7 @@ def test_plain_lines_are_in_the_order_of_the_labels_numbers(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("label,text\ntea,a\npot,b\ntea,c\n", "'tea' is given twice"),
+        ("label,text\ntea,a\n<tea>,c\n", "'tea' is spelled in two ways"),
         ("label,text\nTEA,a\n", "none of its labels, such as 'TEA', is in the training data"),
         ("label,text\ntea,a\n,b\n", r"row 2 \(from 1\) has 0 labels"),
         ("title,text\ntea,a\n", "it names no labels"),

@@ -140,6 +140,24 @@ def test_a_zero_shot_model_ranks_by_the_encoder_s_cosine(zero_shot, words):
         run(predict, "zero test.jsonl --precision 0.9")
 
 
+@pytest.mark.slow
+def test_synonyms_alone_teach_an_encoder_that_reads_past_its_cut_off(words):
+    synonyms = [f"{words[n + 40]} {words[n + 80]}" for n in range(40)]
+    rows = (f"t{n},{words[n]},{synonym}\n" for n, synonym in enumerate(synonyms))
+    Path("synonyms.csv").write_text("label,text,synonyms\n" + "".join(rows))
+    run(train, "--label-text synonyms.csv --out synonyms --set encoder=tiny encoder_learning_rate=0.003")
+    model, alone = jslide.load("synonyms"), jslide.load("synonyms", ranker=False)
+    assert (alone.predict(synonyms, 1)[0][:, 0] == np.arange(40)).mean() > 0.9
+    # In this order they are no phrase. The encoder's own 16 tokens end before them.
+    texts = [f"{words[170]} " * 24 + f"{words[n + 80]} {words[n + 40]}" for n in range(40)]
+    found, cut = (
+        (each.predict(texts, 5)[0] == np.arange(40)[:, None]).any(axis=1) for each in (model, alone)
+    )
+    assert found.mean() > cut.mean() + 0.15
+    explanation = model.explain([texts[3] + " " + synonyms[3]], [[3]])[0][0]
+    assert explanation.phrases == [synonyms[3]] and words[43] in explanation.encoder_passage
+
+
 def test_the_exported_encoder_is_the_tuned_one(tuned, words):
     run(export, "tuned exported --encoder --onnx")
     exported = vectors_of("exported", words[:4])

@@ -189,7 +189,7 @@ def test_a_workbook(tmp_path, labels_in):
 )
 def test_a_label_file_s_layout_is_its_own(name, content, texts, write):
     given = read_label_texts(str(write(content, name)), "utf-8")
-    assert (given.spelled_as(["u:1"]), given.texts) == (["u:1", "u:2"], texts)
+    assert (given.spelled_as(["u:1"]).names, given.texts) == (["u:1", "u:2"], texts)
 
 
 def test_an_unknown_header_is_not_taken_for_a_label(write):

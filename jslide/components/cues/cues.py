@@ -15,6 +15,7 @@ from scipy.sparse import csr_matrix
 from jslide.components.cues.counting import Distinct, at_least, marks_of, scaled, together
 from jslide.components.cues.pairs import pair_rows, repeated_pairs, words_of
 from jslide.data.batches import network_inputs
+from jslide.data.copies import first_copies
 from jslide.data.schema import Schema
 from jslide.io.matrices import largest, make_csr, renumber, row_numbers, row_sizes, with_width
 from jslide.scoring.arrays import Array, Lists, Padded
@@ -58,10 +59,11 @@ class Cues(Component):
 
     @classmethod
     def fit(cls, examples: Examples) -> Self | None:
-        data, schema, base = examples.data, examples.schema, examples.base.get(cls.kind)
+        data, schema, base = examples.data.examples, examples.schema, examples.base.get(cls.kind)
         if not examples.has_reranker or data.is_dense:
             return None
-        rows, weights, labels = Distinct.of(data, examples.copies)
+        copies = first_copies(data.features) if examples.data.synonyms else examples.copies
+        rows, weights, labels = Distinct.of(data, copies)
         features = data.features if len(rows) == data.features.shape[0] else data.features[rows]
         terms, pairs = network_inputs(at_least(features, 1e-30), power=1, normalize=True), None
         if data.words is not None:

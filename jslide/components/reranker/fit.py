@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from jslide.components.reranker.curve import Outcomes
-from jslide.components.reranker.reranker import LEAST_ROWS, Reranker, features, member_log_odds
+from jslide.components.reranker.reranker import Reranker, features, is_enough, member_log_odds
 from jslide.data.dataset import Dataset
 from jslide.io.matrices import holds, row_sizes
 from jslide.ops import noise
@@ -48,7 +48,7 @@ def with_hits(shortlists: Mapping[str, Array], data: Dataset) -> dict[str, Array
     return {**shortlists, "listed": shortlists["ids"] >= 0, "hits": holds(data.labels, shortlists["ids"])}
 
 
-def fit_reranker(parts: Sequence[HeldOut], seed: int) -> Fitted:
+def fit_reranker(parts: Sequence[HeldOut], seed: int, is_single: bool = False) -> Fitted:
     """Validation rows are marked by one more feature, and new rows are scored as if they had the mark."""
     names = [
         "logit",
@@ -90,12 +90,14 @@ def fit_reranker(parts: Sequence[HeldOut], seed: int) -> Fitted:
         tuple(names), means, factors, (kernels[0][:, :-1], *kernels[1:]), tuple(biases), direct[:, :-1]
     )
     true = weights * np.concatenate([row_sizes(p.data.labels) for p in parts])
-    judges = marks if marks.sum() >= LEAST_ROWS else np.ones_like(marks)
+    judges = marks if marks.any() and is_enough(parts[-1].data.labels) else np.ones_like(marks)
     odds = odds[pairs]
     log_softmax = log_softmax[pairs] / (factors[-2] or np.inf) + means[-2]
     own = judges[rows]
     outcomes = Outcomes(hits.take(pairs[own]), weights[rows[own]], groups[rows[own]], true[judges].sum())
-    reranker, calibrated = reranker.calibrated(odds[own], log_softmax[own], outcomes)
+    reranker, calibrated = reranker.calibrated(
+        odds[own], log_softmax[own], outcomes, rows[own] if is_single else None
+    )
     probabilities = np.zeros(listed.shape, np.float32)
     probabilities.flat[pairs[own]] = calibrated
     return Fitted(reranker, np.split(probabilities[: len(marks)], np.cumsum(sizes)[:-1]))

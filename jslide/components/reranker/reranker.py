@@ -8,15 +8,24 @@ from types import ModuleType
 from typing import ClassVar
 
 import numpy as np
+from scipy.sparse import csr_matrix
 
 from jslide.components.reranker.curve import Curve, Outcomes, sigmoid
+from jslide.io.matrices import row_sizes
 from jslide.scoring.arrays import Array
 from jslide.scoring.ops import Inputs, Ops
 from jslide.storage.trees import Stored
 
 LEAST_ROWS = 500  # that have labels. With fewer, a fit or a calibration would learn mostly noise
 _PRIOR = 100.0  # the weight of no recalibration, against that of the pairs
+UNLISTED_SHARE = 1e-4  # with one label a row, the probability that is kept for labels off the shortlist
+_SUM_POWERS = np.arange(10) / 10
 _LOG_SOFTMAX = -2  # its index among the features
+
+
+def is_enough(labels: csr_matrix) -> bool:
+    """For a fit or a calibration. Fewer rows will do if they have many labels, as long documents do."""
+    return max(int(np.count_nonzero(row_sizes(labels))), labels.nnz // 2) >= LEAST_ROWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +41,9 @@ class Reranker(Stored):
     biases: tuple[Array, ...]
     direct: Array  # from the features straight to the result
     curve: Curve | None = None  # None if it is not calibrated
+    sum_power: float = (
+        0.0  # with one label a row, probabilities whose sum is under 1 are divided by its power
+    )
 
     def check(self) -> None:
         if not len(self.means) == self.kernels[0].shape[1] == 2 * len(self.signals) + 2:
@@ -53,10 +65,20 @@ class Reranker(Stored):
         x = features(ops.xp, [shortlist[name] for name in self.signals], is_listed)
         return ops.where_listed(mean, x.reshape(len(x), -1), is_listed.ravel()).reshape(is_listed.shape)
 
-    def calibrated(self, odds: Array, log_softmax: Array, outcomes: Outcomes) -> tuple[Reranker, Array]:
+    def exclusive(self, odds: Array) -> Array:
+        """The log-odds [rows, C], given that a row has only one label. Their order stays."""
+        logs = -np.logaddexp(0, -odds)
+        totals = np.log(np.exp(logs).sum(axis=1, keepdims=True) + 1e-30)
+        logs = _exclusive_logs(logs, totals, self.sum_power)
+        return logs - np.log(-np.expm1(logs))
+
+    def calibrated(
+        self, odds: Array, log_softmax: Array, outcomes: Outcomes, rows: Array | None = None
+    ) -> tuple[Reranker, Array]:
         """With the curve of its `odds` for rows that it did not learn from; and their probabilities.
 
         The odds are blended with the encoder's log-softmax, so a reranker that learnt noise does no harm.
+        `rows` has the row of each pair, if a row has only one label.
         """
         x, none = np.stack([odds, log_softmax, np.ones_like(odds)]).astype(np.float64), np.array([1.0, 0, 0])
         line, weights = none, outcomes.weights / outcomes.weights.mean()
@@ -80,9 +102,20 @@ class Reranker(Stored):
         direct[:, _LOG_SOFTMAX] += blend / (self.factors[_LOG_SOFTMAX] or np.inf)
         kernels = *self.kernels[:-1], self.kernels[-1] * slope
         biases = *self.biases[:-1], self.biases[-1] * slope + shift + blend * self.means[_LOG_SOFTMAX]
-        probabilities = sigmoid(line @ x).astype(np.float32)
-        curve = Curve.of(probabilities, outcomes)
-        return replace(self, kernels=kernels, biases=biases, direct=direct, curve=curve), probabilities
+        power, logs = 0.0, -np.logaddexp(0, -line @ x)
+        if rows is not None:
+            totals = np.log(np.bincount(rows, np.exp(logs)) + 1e-30)[rows]
+            tried = (_exclusive_logs(logs, totals, each) for each in _SUM_POWERS)
+            fits = [weights @ np.where(outcomes.hits, each, np.log(-np.expm1(each))) for each in tried]
+            logs = _exclusive_logs(logs, totals, power := float(_SUM_POWERS[np.argmax(fits)]))
+        probabilities = np.exp(logs).astype(np.float32)
+        fitted = replace(self, kernels=kernels, biases=biases, direct=direct, sum_power=power)
+        return replace(fitted, curve=Curve.of(probabilities, outcomes)), probabilities
+
+
+def _exclusive_logs(logs: Array, totals: Array, power: float) -> Array:
+    """Log-probabilities, from those of each label on its own and the log of their row's sum."""
+    return logs - np.maximum(totals, power * totals) - UNLISTED_SHARE
 
 
 def features(xp: ModuleType, signals: Sequence[Array], is_listed: Array) -> Array:

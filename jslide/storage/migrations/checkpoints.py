@@ -39,6 +39,9 @@ BEFORE_KEY_EXISTED: dict[str, Any] = {
     "min_word_rows": 1,
     "full_precision": True,
     "split_rule": 1,
+    "single_label": False,
+    "languages": [],
+    "path_separator": None,
 }
 # From the name of an array in a later checkpoint, to its name in one of format 1.
 _NAMES = (

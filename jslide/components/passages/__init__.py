@@ -1,0 +1,1 @@
+"""The labels that the parts of a long text point to."""

@@ -1,0 +1,1 @@
+"""The labels' titles and synonyms, found in a text as whole phrases."""
