@@ -17,13 +17,13 @@ from jslide.server.bodies import described
 from jslide.server.folder import ModelFolder
 
 _FORM, _FORM_FIELDS = "application/x-www-form-urlencoded", 1000
-_LANGUAGE = "und"  # BCP 47 for undetermined
+_NO_LANGUAGE = "und"  # BCP 47 for undetermined
 
 
 class Selection(BaseModel):
     limit: int = Field(10, ge=0, description="The most subjects for a text.")
     threshold: float = Field(0, ge=0, le=1, description="The least probability of a subject.")
-    language: str | None = Field(None, description="It has no effect, as a model has one name for a label.")
+    language: str | None = Field(None, description="It has no effect, as a model has one title for a label.")
 
 
 class SuggestForm(Selection):
@@ -49,18 +49,23 @@ def add_annif_routes(router: APIRouter, folder: ModelFolder, batcher: Batcher) -
         if project_id != name:
             raise HTTPException(404, f"there is no project {project_id[:80]!r}. This server has {name!r}.")
 
+    def language() -> str:
+        """That of the labels' titles."""
+        known = folder.model.schema.vocabulary
+        return known.languages[0] if known and known.languages else _NO_LANGUAGE
+
     def vocabulary() -> dict[str, Any]:
         size = folder.model.schema.labels
-        return {"vocab_id": name, "languages": [_LANGUAGE], "size": size, "loaded": True}
+        return {"vocab_id": name, "languages": [language()], "size": size, "loaded": True}
 
     def project() -> dict[str, Any]:
         return {
             "project_id": name,
             "name": name,
-            "language": _LANGUAGE,
+            "language": language(),
             "backend": {"backend_id": "jslide"},
             "vocab": vocabulary(),
-            "vocab_language": _LANGUAGE,
+            "vocab_language": language(),
             "is_trained": True,
             "modification_time": folder.modified.isoformat(),
         }
@@ -133,8 +138,9 @@ def _rows(documents: list[Document], schema: Schema) -> list[Any]:
 
 
 def _results(record: dict[str, Any], selection: Selection) -> list[dict[str, Any]]:
+    names = record["labels"]
     return [
-        {"uri": str(name), "label": str(name), "notation": None, "score": score}
-        for name, score in zip(record["labels"], record["scores"], strict=True)
+        {"uri": str(name), "label": str(title), "notation": None, "score": score}
+        for name, title, score in zip(names, record.get("texts", names), record["scores"], strict=True)
         if score >= selection.threshold
     ][: selection.limit]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,6 +35,8 @@ class Options(NamedTuple):
     probabilities: bool = False
     only: tuple[str | int, ...] | None = None
     explain: bool = False
+    parents: bool = False
+    candidates: int | None = None
 
 
 class Question(NamedTuple):
@@ -119,13 +122,15 @@ def _numbered(texts: list[str], width: int) -> csr_matrix:
 def _lines(model: Model, rows: Featurized, options: Options) -> list[str]:
     k, only = options.top_k, options.only
     too_many = ConfigError(f"a row may get at most {limits.LABELS:,} labels. Ask for fewer.")
-    if k and min(k, model.schema.labels) > limits.LABELS:
+    if min(max(k or 0, options.candidates or 0), model.schema.labels) > limits.LABELS:
         raise too_many
-    if options.threshold or options.precision:
-        most = k or limits.LABELS + 1
-        ids, scores = model.select(rows, options.threshold, precision=options.precision, k=most, only=only)
+    selects = bool(options.threshold or options.precision)
+    best = functools.partial(model.predict, rows, probabilities=selects or options.probabilities, only=only)
+    if selects:
+        choice: dict[str, Any] = {"k": k or limits.LABELS + 1, "only": only, "parents": options.parents}
+        ids, scores = model.select(rows, options.threshold, precision=options.precision, **choice)
     else:
-        ids, scores = model.predict(rows, k or _USUAL_K, probabilities=options.probabilities, only=only)
+        ids, scores = best(k=k or _USUAL_K, parents=options.parents)
     if ids.shape[1] > limits.LABELS:
         raise too_many
     reasons = None
@@ -133,8 +138,11 @@ def _lines(model: Model, rows: Featurized, options: Options) -> list[str]:
         if np.count_nonzero(ids >= 0) > limits.EXPLANATIONS:
             raise ConfigError(f"a request may explain at most {limits.EXPLANATIONS:,} labels. Ask for fewer.")
         reasons = [list(map(_as_json, row)) for row in model.explain(rows, ids)]
-    text = PredictionWriter("jsonl", model.label_names).text(ids, scores, rows.row_ids, explanations=reasons)
-    return text.split("\n")[:-1]
+    candidates = best(k=options.candidates) if options.candidates else None
+    writer = PredictionWriter("jsonl", model.label_names, titles=model.label_titles)
+    return writer.text(ids, scores, rows.row_ids, explanations=reasons, candidates=candidates).split("\n")[
+        :-1
+    ]
 
 
 def _as_json(explanation: Explanation) -> dict[str, Any]:

@@ -42,12 +42,16 @@ class Predict(BaseModel):
     probabilities: bool = Field(False, description="Give them in place of the scores, as selecting does.")
     only: tuple[str | int, ...] | None = Field(None, fail_fast=True, description="The labels to choose from.")
     explain: bool = Field(False, description="Add the words and cues behind each label.")
+    parents: bool = Field(False, description="Give a row with no selected label its deepest sure ancestor.")
+    candidates: int | None = Field(None, ge=1, description="Add this many of the best labels to each record.")
 
 
 class Prediction(BaseModel):
     id: str | None = Field(None, description="Only if the records have the model's id column.")
     labels: list[str | int] = Field(description="Best first.")
+    texts: list[str] | None = Field(None, description="The labels' titles, if the model has any.")
     scores: list[float]
+    candidates: Any = Field(None, description="Only with candidates.")
     explanations: list[dict[str, Any]] | None = Field(None, description="Only with explain.")
 
 

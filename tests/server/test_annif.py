@@ -1,5 +1,6 @@
 """Annif's REST API, through its own client, and against its own OpenAPI file."""
 
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 from annif_client import AnnifClient
 
+from jslide.io.vocabulary import Vocabulary
 from tests.server.conftest import serving
 from tests.serving.conftest import TEXTS
 
@@ -103,3 +105,21 @@ def test_each_answer_fits_annif_s_openapi_file(client, tmp_path):
         described = api["components"]["responses"].get(described.get("$ref", "").split("/")[-1], described)
         schema = described["content"][response.headers["Content-Type"]]["schema"]
         OAS30Validator(schema | {"components": api["components"]}).validate(response.json())
+
+
+def test_a_vocabulary_gives_the_titles_the_language_and_the_parents(model, tmp_path):
+    first, *others = model.label_names
+    vocabulary = Vocabulary(
+        titles={name: name.upper() for name in model.label_names},
+        parents={name: [first] for name in others},
+        languages=["fi"],
+    )
+    schema = dataclasses.replace(model.schema, vocabulary=vocabulary)
+    dataclasses.replace(model, schema=schema).save(tmp_path / "subjects")
+    with serving(tmp_path / "subjects") as client:
+        (found,) = client.post("/v1/projects/subjects/suggest", {"text": TEXTS[0], "limit": 1}).json()[
+            "results"
+        ]
+        assert found["label"] == found["uri"].upper()
+        assert client.get("/v1/projects/subjects").json()["language"] == "fi"
+        assert first in client.predict(texts=TEXTS[:1], top_k=2, parents=True)[0]["labels"]

@@ -31,6 +31,7 @@ def printed(model, path, flags=""):
         ({"top_k": 2, "probabilities": True}, "--top-k 2 --probabilities"),
         ({"threshold": 0.3}, "--threshold 0.3"),
         ({"precision": 0.8, "top_k": 1}, "--precision 0.8 --top-k 1"),
+        ({"threshold": 0.9, "candidates": 2}, "--threshold 0.9 --candidates 2"),
         ({"only": ["t3", "t7"], "explain": True}, "--only only.txt --explain"),
     ],
 )
