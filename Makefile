@@ -19,7 +19,7 @@ demo: $(VENV)/installed-$(EXTRA)
 test: $(VENV)/installed-dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not (network or slow)'
 
-# The longest runs: killed processes, several devices, and the code of the docs and the examples.
+# The longest runs: stopped and killed processes, several devices, damaged files, and the code of the docs and the examples.
 test-slow: $(VENV)/installed-dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile -m slow
 

@@ -1,7 +1,7 @@
 """Test accuracy with the default settings, for each sampler, beside the tree methods.
 
-    python experiments/accuracy.py run data/{wordnet,debian,bibtex} > experiments/results/accuracy.jsonl
-    python experiments/accuracy.py report
+    python experiments/accuracy.py run data/{wordnet,debian,bibtex} > accuracy.jsonl
+    python experiments/accuracy.py report accuracy.jsonl
 
 A folder holds train.txt and test.txt, compressed or not. `run` prints one JSON line a run. `report` prints
 the means over seeds, and draws P@1 against seconds, with the results of peers.py.
@@ -109,7 +109,7 @@ def main() -> None:
     running.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     running.add_argument("--seeds", type=int, default=3)
     running.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
-    reporting.add_argument("results", nargs="?", type=Path, default=RESULTS / "accuracy.jsonl")
+    reporting.add_argument("results", type=Path)
     arguments = parser.parse_args()
     if arguments.command == "run":
         prepare_jax()

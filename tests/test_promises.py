@@ -54,6 +54,7 @@ def test_with_no_test_file_the_figures_are_of_held_out_rows(planted):
     assert run(train, f"--out {planted[0]} --resume")["p@1"] == planted[1]["p@1"]
 
 
+@pytest.mark.slow
 def test_repeated_rows_do_not_flatter_the_precision():
     texts, labels = noisy_rows(600, 1)
     model = jslide.SlideClassifier(**SMALL | {"epochs": 12}).fit(texts * 2, labels * 2).model_

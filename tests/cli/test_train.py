@@ -148,6 +148,7 @@ def test_a_filter_applies_before_the_top_k(call):
     ["2 0:1 3:2\n", "0 0:1\n0 1:1\n0 2:1\n", "0 0:1\n1 1:1\n2 2:1\n 2:1\n1\n"],
     ids=["row", "label", "tiny"],
 )
+@pytest.mark.slow
 def test_the_least_data_trains_with_no_settings(text, call, little_padding):
     Path("few.txt").write_text(text)
     Path("test.txt").write_text("".join(text.splitlines(keepends=True)[:3]))
@@ -194,6 +195,7 @@ def write_gslide(**changes):
     write_xmc(make_synthetic(200, 200, 100, seed=1), "test.txt")
 
 
+@pytest.mark.slow
 def test_a_gslide_config_runs_unchanged(call, caplog, little_padding):
     write_gslide()
     result = call("--config their.json")
@@ -302,6 +304,7 @@ def test_bad_input_is_one_message_and_status_2():
     assert process.returncode == 2
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_stdout_gets_only_the_json():
     screen, terminal = pty.openpty()
     with open("rows.txt") as rows:

@@ -234,6 +234,7 @@ def test_every_weight_of_a_newer_architecture_is_tuned(make_encoder, words, tmp_
     assert all((tuned[name] != array).any() for name, array in read_pretrained(tmp_path).weights.items())
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_in_each_stage_resumes_to_the_same_model(tuned, monkeypatch):
     stages = []
     for steps in (50, 90, None):
@@ -264,6 +265,7 @@ def test_two_devices_split_the_batch_and_learn_as_much(tuned):
 
 
 @pytest.mark.parametrize("finetune", [False, True])
+@pytest.mark.slow
 def test_the_estimator_learns_from_few_rows_with_no_label_text(folder, words, caplog, finetune):
     caplog.set_level("INFO", "jslide")
     X, y = [f"{words[n % 4]} {words[n + 4]}" for n in range(16)], ["w", "x", "y", "z"] * 4

@@ -174,6 +174,7 @@ SPLINTERS = [
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_any_damaged_file_loads_or_raises_data_error(name, write, as_rows, monkeypatch):
     rng, options, refused = random.Random(name), ReadOptions(cache=False), 0
     write("2 3\n0:1\n2:1\n", "trn_X_Y.txt")

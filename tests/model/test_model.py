@@ -176,6 +176,7 @@ def test_shards_give_the_same_answers(
 
 
 @pytest.mark.parametrize("make_model", ["jax"], indirect=True)
+@pytest.mark.slow
 def test_threads_and_mixed_sizes_share_a_few_compilations(voting, make_voting, X, assert_best):
     rng = np.random.default_rng(0)
     calls = [(rng.integers(13, size=int(600 ** rng.random())), int(rng.integers(1, 9))) for _ in range(200)]

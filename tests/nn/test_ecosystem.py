@@ -93,6 +93,7 @@ def test_updates_add_up_in_a_scan_s_carry_and_touch_only_active_labels(dense, de
 
 
 @needs_devices
+@pytest.mark.slow
 def test_a_checkpoint_restores_on_any_other_mesh(dense, tmp_path):
     def make(devices, labels=37):
         mesh = jax.make_mesh((devices,), ("model",)) if devices > 1 else None

@@ -65,6 +65,7 @@ def test_a_pickled_head_trains_as_it_did():
     close(head.table.weights[...], EXPECTED["head"])
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stopped_after_a_fold_ends_with_the_same_network(copied):
     train.main(["--resume", "--out", "stopped-in-fold"])
     resumed, unbroken = jslide.load("stopped-in-fold"), jslide.load("model")
@@ -74,6 +75,7 @@ def test_a_run_that_was_stopped_after_a_fold_ends_with_the_same_network(copied):
     assert np.corrcoef(found.ravel(), wanted.ravel())[0, 1] > 0.9
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stopped_after_its_encoder_resumes(copied):
     write_encoder(Path("tiny"), layers=1)
     train.main(["--resume", "--out", "stopped-after-encoder"])

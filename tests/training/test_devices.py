@@ -56,6 +56,7 @@ def test_nor_with_a_set_for_each_row(assert_same_as_one_device):
     assert_same_as_one_device([3], **EXACT | EVERY_LABEL | DEEP_NET, init_scale=0.3, bias_init_scale=0.1)
 
 
+@pytest.mark.slow
 def test_nor_with_fewer_rows_features_and_labels_than_devices(assert_same_as_one_device):
     assert_same_as_one_device([8], data=make_synthetic(5, 7, 3), **EXACT | {"dropout": 0.0, "epochs": 5})
 

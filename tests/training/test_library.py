@@ -141,6 +141,7 @@ class Tied(nnx.Module):
         return self.table(ids)
 
 
+@pytest.mark.slow
 def test_an_encoder_may_read_the_head_s_table_and_any_sampler_shards():
     sampler, words = jslide.LogUniformSampler(21, 8), np.arange(63) % 21
     head = jslide.SampledHead(21, 8, jslide.RowAdam(0.05), rngs=jax.random.key(0), sampler=sampler)

@@ -126,6 +126,7 @@ def test_the_limit_of_any_enclosing_cgroup_counts_less_what_is_in_use(
     assert memory.host_free_bytes() == 3000
 
 
+@pytest.mark.slow
 def test_the_disk_check_asks_for_about_what_a_save_takes(make_run, tmp_path, monkeypatch):
     run = make_run(neighbours=5, epochs=1)
     train(run)[0].save(tmp_path)
@@ -143,6 +144,7 @@ def test_a_disk_too_small_for_the_model_is_refused_before_training(make_run, tmp
         train(make_run(out=tmp_path / "new" / "out", should_stop=pytest.fail))
 
 
+@pytest.mark.slow
 def test_empty_and_very_long_rows_have_the_loss_of_a_dense_softmax(make_run, weights_of):
     rng, rows, size = np.random.default_rng(0), 60, 400
     x, y = (np.zeros((rows, size), np.float32) for _ in range(2))

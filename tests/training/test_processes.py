@@ -126,6 +126,7 @@ def test_two_processes_train_stop_and_resume_together(start_two, make_run, data,
         np.testing.assert_allclose(stored.weights_of(jslide.load(out))[name], weight, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_processes_with_different_data_or_settings_are_refused(start_two, other_data, tmp_path):
     write_xmc(other_data, tmp_path / "other.txt")
     for process in start_two("--out", "out", second=("--train", "other.txt", "--set", "seed=1")):

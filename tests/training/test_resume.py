@@ -64,6 +64,7 @@ def out(stopped, tmp_path):
     ],
     ids=["refit", "best weights", "devices", "per row"],
 )
+@pytest.mark.slow
 def test_a_run_stopped_anywhere_ends_the_same(
     make_run, data, after, weights_of, tmp_path, settings, monkeypatch
 ):
@@ -87,6 +88,7 @@ def test_a_run_stopped_anywhere_ends_the_same(
 
 
 @many_devices
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_other_devices(make_run, after, weights_of, tmp_path):
     exact = {"sampler": "full", "eps": 1e-3, "learning_rate": 0.01, "epochs": 2, "input_dropout": 0.1}
     expected, _ = train(make_run(**exact))

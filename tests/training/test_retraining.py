@@ -47,6 +47,7 @@ def base(make_run, parts, tmp_path_factory):
     return jslide.load(folder)
 
 
+@pytest.mark.slow
 def test_old_labels_are_kept_and_new_ones_learned(make_run, parts, base):
     def scores(model):
         return [evaluate(model, part)["p@1"] for part in split(make_synthetic(800, 150, 35, seed=1))]
