@@ -261,7 +261,9 @@ def test_each_epoch_feeds_new_groups_of_rows_side_by_side(tuned, shuffles):
 def test_two_devices_split_the_batch_and_learn_as_much(tuned):
     result = run(train, f"{RUN} devices=2 ranker=false --out split")
     assert result["p@1"] > run(evaluate, "tuned test.jsonl --set ranker=false")["p@1"] - 10
-    assert run(evaluate, "split test.jsonl --devices 2")["p@1"] == result["p@1"]
+    assert run(evaluate, "split test.jsonl")["p@1"] == result["p@1"]
+    # JAX does not round a layer's inputs to 8 bits, as ONNX Runtime does.
+    assert run(evaluate, "split test.jsonl --devices 2")["p@1"] == pytest.approx(result["p@1"], abs=1)
 
 
 @pytest.mark.parametrize("finetune", [False, True])

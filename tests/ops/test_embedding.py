@@ -79,7 +79,7 @@ def test_an_update_from_the_terms_equals_one_from_their_sums(backend, width, dty
 
     @jax.jit
     def step(table):
-        touched, sums, terms = embed_gradient(SparseRows(*map(jnp.asarray, parts)), upstream, 20)
+        touched, sums, terms = embed_gradient(SparseRows(*map(jnp.asarray, parts)), jnp.asarray(upstream), 20)
         return adam.step(table, adam.init(table), RowGrad(touched, sums, terms=terms))[0]
 
     table = jnp.zeros((20, width), dtype)

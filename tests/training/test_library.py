@@ -77,7 +77,12 @@ def test_a_loop_over_the_public_modules_ends_bit_identical_to_the_command_s(make
         if number % 4 == 0:
             head.rebuild()
 
-    chex.assert_trees_all_equal(encoder.to_part().arrays | head.to_part().arrays, stored.weights_of(model))
+    found = {
+        "input_table": encoder.table.weights,
+        "label_table": head.table.weights,
+        "bias_0": encoder.biases[0],
+    }
+    chex.assert_trees_all_equal({name: each[...] for name, each in found.items()}, stored.weights_of(model))
 
 
 CONVOLUTION = """
