@@ -17,6 +17,8 @@ import pytest
 import jslide
 from jslide.cli import evaluate, predict, train
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 WORDS = ["".join(RNG.choice(list("abcdefghijklmnop"), 7)) for _ in range(400)]
 LABELS, UNSEEN = 100, 8  # the last have no training row
@@ -120,7 +122,6 @@ def test_a_copy_and_several_devices_give_the_same(model):
         np.testing.assert_allclose(other.predict(FRAME[:16]), wanted, atol=1e-3)
 
 
-@pytest.mark.slow
 def test_jax_scores_many_rows_as_numpy_does(model):
     found, wanted = (each.predict(FRAME[:300])[1] for each in (jslide.load("model", backend="xla"), model))
     assert np.isclose(found, wanted, atol=1e-3).mean() > 0.99
@@ -190,7 +191,6 @@ def test_the_command_prints_probabilities_and_decisions(model):
     np.testing.assert_allclose(np.array(best)[ids[:, 0] >= 0], chances[ids[:, 0] >= 0, 0], rtol=1e-3)
 
 
-@pytest.mark.slow
 def test_a_run_that_is_stopped_in_each_pass_ends_the_same(model, monkeypatch):
     from jslide.loop.pauses import Pauses
 
@@ -217,7 +217,6 @@ def test_resuming_a_finished_run_refuses_other_labels_or_text():
             run(train, line + "other.jsonl")
 
 
-@pytest.mark.slow
 def test_the_estimator_takes_a_table_and_label_text_and_retrains(model, caplog):
     caplog.set_level("INFO", "jslide")
     options = {"hidden": 32, "epochs": 4, "batch_size": 64, "learning_rate": 0.03, "precision": 0.8}
@@ -247,7 +246,6 @@ def test_the_estimator_takes_a_table_and_label_text_and_retrains(model, caplog):
     assert 0.7 <= np.mean(pairs) < 0.8
 
 
-@pytest.mark.slow
 def test_the_xmc_repository_s_raw_text_loads_with_no_settings(tmp_path, caplog):
     caplog.set_level("INFO", "jslide")
     rows = [{"uid": f"B{n}", "title": WORDS[n % 3], "content": "", "target_ind": [n % 3]} for n in range(9)]

@@ -102,7 +102,7 @@ def test_a_gradient_lowers_for_cuda_with_the_kernel_where_attention_has_no_bias(
     graph, params, rest = nnx.split(transformer, nnx.Param, ...)
     tokens = sparse_rows([4, 2], 100)[0]
     gradient = jax.grad(lambda params: nnx.merge(graph, params, rest)(tokens, longest).sum())
-    assert (lower_for_cuda(gradient, params) == 0) == has_bias
+    assert (lower_for_cuda(gradient, params) == 0) == (has_bias or lower_for_cuda.kernels == "mosaic")
 
 
 def test_modernbert_s_config_is_read_in_its_newer_spelling_too(make_encoder, tmp_path):

@@ -22,6 +22,8 @@ from jslide.loop import pauses
 from jslide.loop.feed import Feeder
 from tests import stored
 
+pytestmark = pytest.mark.slow
+
 LABELS = 150
 RUN = (
     "--train train.jsonl --test test.jsonl --label-text labels.csv --set encoder=tiny hidden=16 epochs=3 "
@@ -140,7 +142,6 @@ def test_a_zero_shot_model_ranks_by_the_encoder_s_cosine(zero_shot, words):
         run(predict, "zero test.jsonl --precision 0.9")
 
 
-@pytest.mark.slow
 def test_synonyms_alone_teach_an_encoder_that_reads_past_its_cut_off(words):
     synonyms = [f"{words[n + 40]} {words[n + 80]}" for n in range(40)]
     rows = (f"t{n},{words[n]},{synonym}\n" for n, synonym in enumerate(synonyms))
@@ -198,7 +199,6 @@ def test_retraining_keeps_the_encoder_and_its_labels_texts(tuned, words, tmp_pat
     np.testing.assert_equal((kept.offsets, kept.ids), (wanted.indptr, wanted.indices))
 
 
-@pytest.mark.slow
 def test_a_retrained_encoder_learns_new_labels_and_keeps_the_old(tuned, words):
     write_new_rows(words)
     settings = "epochs=20 learning_rate=0.03 encoder_learning_rate=0.001 batch_size=20"
@@ -212,7 +212,6 @@ def test_a_retrained_encoder_learns_new_labels_and_keeps_the_old(tuned, words):
         assert after > before - 10
 
 
-@pytest.mark.slow
 def test_an_encoder_joins_a_sparse_base_model_only_with_validation_rows(tuned):
     settings = "--set hidden=16 epochs=3 batch_size=16 learning_rate=0.03"
     run(train, f"--train test.jsonl --out sparse {settings}")
@@ -223,7 +222,6 @@ def test_an_encoder_joins_a_sparse_base_model_only_with_validation_rows(tuned):
     assert {"network", "pretrained"} <= jslide.load("joined").rerankers[0].kinds
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["mpnet", "modernbert"])
 def test_every_weight_of_a_newer_architecture_is_tuned(make_encoder, words, tmp_path, architecture):
     X, y = [" ".join([words[n % 4], *words[n + 4 : n + 8]]) for n in range(16)], ["w", "x", "y", "z"] * 4
@@ -234,7 +232,6 @@ def test_every_weight_of_a_newer_architecture_is_tuned(make_encoder, words, tmp_
     assert all((tuned[name] != array).any() for name, array in read_pretrained(tmp_path).weights.items())
 
 
-@pytest.mark.slow
 def test_a_run_that_is_stopped_in_each_stage_resumes_to_the_same_model(tuned, monkeypatch):
     stages = []
     for steps in (50, 90, None):
@@ -257,7 +254,6 @@ def test_each_epoch_feeds_new_groups_of_rows_side_by_side(tuned, shuffles):
     assert (epochs[0][0] != epochs[1][0]).mean() > 0.9
 
 
-@pytest.mark.slow
 def test_two_devices_split_the_batch_and_learn_as_much(tuned):
     result = run(train, f"{RUN} devices=2 ranker=false --out split")
     assert result["p@1"] > run(evaluate, "tuned test.jsonl --set ranker=false")["p@1"] - 10
@@ -267,7 +263,6 @@ def test_two_devices_split_the_batch_and_learn_as_much(tuned):
 
 
 @pytest.mark.parametrize("finetune", [False, True])
-@pytest.mark.slow
 def test_the_estimator_learns_from_few_rows_with_no_label_text(folder, words, caplog, finetune):
     caplog.set_level("INFO", "jslide")
     X, y = [f"{words[n % 4]} {words[n + 4]}" for n in range(16)], ["w", "x", "y", "z"] * 4

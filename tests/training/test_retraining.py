@@ -16,6 +16,8 @@ from jslide.training.retraining import training_set
 from tests import stored
 from tests.training.conftest import train
 
+pytestmark = pytest.mark.slow
+
 OLD_LABELS = 25  # whole groups of the synthetic labels, so that no row has both kinds
 NETWORK = {"hidden": [16], "batch_size": 32, "epochs": 12, "learning_rate": 0.02}
 
@@ -47,7 +49,6 @@ def base(make_run, parts, tmp_path_factory):
     return jslide.load(folder)
 
 
-@pytest.mark.slow
 def test_old_labels_are_kept_and_new_ones_learned(make_run, parts, base):
     def scores(model):
         return [evaluate(model, part)["p@1"] for part in split(make_synthetic(800, 150, 35, seed=1))]

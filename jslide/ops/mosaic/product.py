@@ -128,9 +128,7 @@ class Product:
                     slot = jax.lax.rem(turn * steps + step, stages)
                     plgpu.barrier_wait(filled.at[slot])
                     operands = zip((left.at[slot, group], right.at[slot]), self.transposed, strict=True)
-                    plgpu.wgmma(
-                        sums, *(plgpu.transpose_ref(x, (1, 0)) if flip else x for x, flip in operands)
-                    )
+                    plgpu.wgmma(sums, *(x.transpose((1, 0)) if flip else x for x, flip in operands))
                     plgpu.wgmma_wait(1)
                     pl.when(step > 0)(lambda: release(turn * steps + step - 1))
 
