@@ -21,7 +21,7 @@ from jslide.io.matrices import make_csr
 from jslide.io.pairs import source_files
 from jslide.io.streams import is_regular
 from jslide.io.writers import FORMATS, PredictionWriter
-from jslide.model.model import Explanation
+from jslide.model.model import explanation_record
 from jslide.storage.folder import model_files
 
 _MOST_PREDICTIONS = 1 << 20  # rows times k, held at once
@@ -105,7 +105,9 @@ def _records(arguments: argparse.Namespace, format: str) -> Iterator[str]:
                 ids, scores = best(k=k or _USUAL_K, parents=arguments.parents)
             candidates = best(k=arguments.candidates) if arguments.candidates else None
             reasons = (
-                [list(map(_as_json, row)) for row in model.explain(rows, ids)] if arguments.explain else None
+                [list(map(explanation_record, row)) for row in model.explain(rows, ids)]
+                if arguments.explain
+                else None
             )
             yield writer.text(ids, scores, rows.row_ids, k and min(k, schema.labels), reasons, candidates)
             done += len(rows)
@@ -115,10 +117,6 @@ def _records(arguments: argparse.Namespace, format: str) -> Iterator[str]:
             "counted from 0. Is this the filter for another file?",
             arguments.filter,
         )
-
-
-def _as_json(explanation: Explanation) -> dict[str, Any]:
-    return explanation._asdict() | {"rows": [row._asdict() for row in explanation.rows]}
 
 
 def _rows_from(matrix: csr_matrix, start: int, rows: int) -> csr_matrix:

@@ -22,7 +22,7 @@ from jslide.io.jsonl import object_cells
 from jslide.io.matrices import offsets_of
 from jslide.io.records import Records
 from jslide.io.writers import PredictionWriter
-from jslide.model.model import Explanation, Model
+from jslide.model.model import Model, explanation_record
 from jslide.server import limits
 
 _USUAL_K = 5
@@ -137,13 +137,9 @@ def _lines(model: Model, rows: Featurized, options: Options) -> list[str]:
     if options.explain:
         if np.count_nonzero(ids >= 0) > limits.EXPLANATIONS:
             raise ConfigError(f"a request may explain at most {limits.EXPLANATIONS:,} labels. Ask for fewer.")
-        reasons = [list(map(_as_json, row)) for row in model.explain(rows, ids)]
+        reasons = [list(map(explanation_record, row)) for row in model.explain(rows, ids)]
     candidates = best(k=options.candidates) if options.candidates else None
     writer = PredictionWriter("jsonl", model.label_names, titles=model.label_titles)
     return writer.text(ids, scores, rows.row_ids, explanations=reasons, candidates=candidates).split("\n")[
         :-1
     ]
-
-
-def _as_json(explanation: Explanation) -> dict[str, Any]:
-    return explanation._asdict() | {"rows": [row._asdict() for row in explanation.rows]}
