@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jslide.lsh.family import any_shape
 from jslide.ops import noise
 from jslide.ops.backend import matmul_dtype
+from jslide.ops.hash_chunks import in_chunks
 from jslide.ops.label_vectors import directions
 
 _DIGITS = 2
@@ -52,7 +53,7 @@ class CrossPolytope:
 
         cells = _CPU_CELLS if jax.default_backend() == "cpu" else _GPU_CELLS
         rows = max(1, cells >> len(functions).bit_length())  # a power of two, which suits a GPU's products
-        return jax.lax.map(of_vector, vectors, batch_size=rows)
+        return in_chunks(jax.vmap(of_vector), vectors, rows)
 
 
 def _nearest_digits(heights: jax.Array, count: int) -> list[jax.Array]:

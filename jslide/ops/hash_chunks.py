@@ -34,15 +34,23 @@ def hash_in_chunks(
             rows = directions(rows) - centre.astype(jnp.float32)[None]
         return hash_rows(rows)
 
-    if count <= size:
-        return hash_chunk(vectors)
+    return in_chunks(hash_chunk, vectors, size)
 
-    def write_chunk(index: jax.Array, codes: jax.Array) -> jax.Array:
+
+def in_chunks(function: Callable[[jax.Array], jax.Array], vectors: jax.Array, size: int) -> jax.Array:
+    """`function` of `size` rows at a time. `jax.lax.map` would copy them all, to cut off the remainder."""
+    count = len(vectors)
+    if count <= size:
+        return function(vectors)
+
+    def write_chunk(index: jax.Array, results: jax.Array) -> jax.Array:
         start = index * size  # both slices clamp it, so the last chunk overlaps the one before
         rows = jax.lax.dynamic_slice_in_dim(vectors, start, size)
-        return jax.lax.dynamic_update_slice_in_dim(codes, hash_chunk(rows), start, 0)
+        return jax.lax.dynamic_update_slice_in_dim(results, function(rows), start, 0)
 
-    return jax.lax.fori_loop(0, -(-count // size), write_chunk, jnp.zeros((count, tables), jnp.int32))
+    each = jax.eval_shape(lambda rows: function(rows[:size]), vectors)
+    zeros = jnp.zeros_like(vectors, each.dtype, (count, *each.shape[1:]))
+    return jax.lax.fori_loop(0, -(-count // size), write_chunk, zeros)
 
 
 def join_digits(digits: jax.Array, base: int) -> jax.Array:

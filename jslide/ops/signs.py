@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jslide.ops.backend import matmul_dtype
 from jslide.ops.dispatch import op
+from jslide.ops.hash_chunks import in_chunks
 
 MAX_DIGITS = 24  # Triton's kernel adds up a code's bits in float32
 _CHUNK_CELLS = 1 << 24
@@ -28,4 +29,4 @@ def sign_codes(vectors: jax.Array, planes: jax.Array, digits: int, centre: jax.A
         bits = (height > 0).astype(jnp.int32).reshape(-1, digits)
         return jnp.sum(bits << jnp.arange(digits, dtype=jnp.int32)[None, :], axis=1, dtype=jnp.int32)
 
-    return jax.lax.map(code, vectors, batch_size=max(1, _CHUNK_CELLS // max(planes.shape)))
+    return in_chunks(jax.vmap(code), vectors, max(1, _CHUNK_CELLS // max(planes.shape)))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jslide.errors import ConfigError
+from jslide.lsh.cross_polytope import CrossPolytope
 from jslide.lsh.families import digits_for, make_family
 from jslide.lsh.wta import WTA, DensifiedWTA
 from jslide.ops.backend import use_backend
@@ -98,3 +99,12 @@ def test_digits_give_the_nearest_number_of_buckets(name, wanted, overlapping, di
 def test_impossible_families_are_refused(arguments, message):
     with pytest.raises(ConfigError, match=message):
         make_family(*arguments)
+
+
+@pytest.mark.parametrize("name", [*NAMES, "cross-polytope"])
+def test_hashing_makes_no_copy_of_the_table(name):
+    family = make_family(name, tables=4, digits=3, bin_size=8) if name in NAMES else CrossPolytope(4, 50)
+    table = jax.ShapeDtypeStruct((5_000_001, 384), np.float32)
+    with use_backend("xla"):
+        compiled = jax.jit(family.codes).lower(family.draw(jax.random.key(0), 384), table).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < table.size
