@@ -55,6 +55,7 @@ WINDOWS = 4  # timed apart, so that a stall of the host can be told from a slow 
 SMALL = {"batch_size": 256, "hidden": [128], "active_labels": 16_384}
 LARGE = {"batch_size": 1024, "hidden": [512], "active_labels": 32_768}
 LONG_RUN = {"defaults_for": "gpu", "epochs": 100}  # the steps never end, so the engine is not to expect few
+DRAWN = {"hard_negatives": 0}  # they are mined between epochs, which the timed steps know nothing of
 COMPACT = {"weights_dtype": "bfloat16", "second_moment": "row", "b1": 0}
 
 
@@ -289,7 +290,7 @@ def main() -> None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     prepare_jax()
     for name in names:
-        settings = LONG_RUN | CASES[name].settings | parse_assignments(arguments.set)
+        settings = LONG_RUN | DRAWN | CASES[name].settings | parse_assignments(arguments.set)
         case = CASES[name]._replace(settings=settings)
         data = case_data(case, made[case.shape])
         result = measure(case, data, arguments.seconds, arguments.profile, arguments.busy)

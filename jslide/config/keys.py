@@ -105,6 +105,7 @@ class Config(ReadOptions):
     # Sampler
     sampler: str = _key(("shared", "per_row", "full"), "shared")
     active_labels: int | None = _key(int, None, 1, _MOST)  # capacity of the batch's set, or of a row's
+    hard_negatives: int | None = _key(int, None, 0, 64)  # of a row: the labels nearest to one of its own
     weigh_draws: bool | None = _key(bool)  # by their probability, which makes the sampled sum unbiased
     tables: int | None = _key(int, None, 0, 4096)
     hash: str = _key(("simhash", "wta", "densified_wta", "minhash"), "simhash")
@@ -208,6 +209,7 @@ class Resolved(Config):
     eps: float
     second_moment: str
     active_labels: int
+    hard_negatives: int
     weigh_draws: bool
     tables: int
     bucket_capacity: int

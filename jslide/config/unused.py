@@ -56,6 +56,8 @@ def _idle_keys(config: Config, is_text: bool) -> Iterator[tuple[tuple[str, ...],
             ("threshold", "min_active_labels"),
             f"it is for sampler=per_row, and sampler is {config.sampler}",
         )
+    if config.sampler != "shared":
+        yield ("hard_negatives",), f"it is for sampler=shared, and sampler is {config.sampler}"
     if config.tables == 0:
         yield _HASH_KEYS, "tables is 0"
     if config.hash == "simhash":

@@ -83,6 +83,8 @@ class Loop:
         some = np.random.default_rng(self.schedule.seed).permutation(self.passes[0])[:_WATCHED_ROWS]
         self.watched = self.valid or engine.data.take(some)
         engine.start(self.new_network(self.passes[0]))
+        if engine.network.near_labels:
+            self.before_epoch = Network.mine_near_labels
         if out:
             self.checkpoints = Checkpoints(out, engine)
         if resume:

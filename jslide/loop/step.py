@@ -53,7 +53,7 @@ class Trainer:
 
         def loss(network: Network) -> tuple[jax.Array, Any]:
             more: dict[str, Any] = {
-                "negatives": network.hard_negatives(inputs),
+                "negatives": network.hard_negatives(inputs, targets),
                 "label_encoder": network.label_encoder,
             }
             return network.head.loss(

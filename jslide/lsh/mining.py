@@ -23,7 +23,6 @@ from jslide.ops.top_k import best_distinct, best_labels
 
 _BUCKET_CAPACITY = 32
 _PROBE_DEPTH = 6  # 14 buckets of each table: more probes need fewer tables, and so less hashing
-_GPU_ROWS, _CPU_ROWS = 4096, 256  # searched at once
 _CENTRE_ROWS = 4096
 _CROSSING = 50_000  # labels. With fewer, the tables save too little to be worth their misses
 
@@ -73,7 +72,11 @@ def mine_negatives(
     return _mine(hidden, label_vectors, targets, jax.random.key(0) if key is None else key, k, family)
 
 
-def default_family(labels: int) -> HashFamily:
+def rows_at_once() -> int:
+    return 256 if jax.default_backend() == "cpu" else 4096
+
+
+def default_family(labels: int) -> CrossPolytope:
     """Buckets are half full. More of them part more near vectors, so the tables grow to keep the recall."""
     tables = max(round(labels**0.46 / 50), 2)
     return CrossPolytope(tables, math.ceil(math.sqrt(2 * labels / _BUCKET_CAPACITY) / 2))
@@ -108,7 +111,7 @@ def _mine(
     table, rows = jax.lax.optimization_barrier(directions(vectors).astype(matmul_dtype())), len(hidden)
     tables = family and hash_labels(family, key, table, hidden)
     words = to_words(table)
-    size = max(1, min(rows, _CPU_ROWS if jax.default_backend() == "cpu" else _GPU_ROWS))
+    size = max(1, min(rows, rows_at_once()))
 
     def search(chunk: jax.Array, found: jax.Array) -> jax.Array:
         first = jnp.minimum(chunk * size, rows - size)  # the last chunk overlaps the one before

@@ -13,12 +13,13 @@ from jslide.errors import ConfigError
 from jslide.nn.head import SampledHead
 from jslide.nn.label_encoder import LabelEncoder, call_encoder
 from jslide.nn.label_index import LabelIndex
+from jslide.nn.near_labels import NearLabels
 from jslide.nn.row_table import RowTable
 
 
 class Network(nnx.Module):
-    def __init__(self, encoder: Any, head: SampledHead) -> None:
-        self.encoder, self.head = encoder, head
+    def __init__(self, encoder: Any, head: SampledHead, near_labels: NearLabels | None = None) -> None:
+        self.encoder, self.head, self.near_labels = encoder, head, near_labels
 
     @property
     def label_encoder(self) -> LabelEncoder | None:
@@ -26,9 +27,16 @@ class Network(nnx.Module):
             raise ConfigError("the head needs a label encoder. Give the encoder a method encode_labels(ids).")
         return None if self.head.label_vectors == "table" else self.encoder.encode_labels
 
-    def hard_negatives(self, inputs: Any) -> jax.Array | None:
-        """Those that the encoder holds for these rows, if it has a method of this name."""
+    def hard_negatives(self, inputs: Any, targets: Any) -> jax.Array | None:
+        """The labels near the true ones; or those that the encoder gives, by a method of this name."""
+        if self.near_labels:
+            return self.near_labels(targets, self.head.steps)
         return self.encoder.hard_negatives(inputs) if hasattr(self.encoder, "hard_negatives") else None
+
+    def mine_near_labels(self) -> None:
+        """Not before the first step, when the labels' vectors are random."""
+        if self.near_labels and (steps := int(self.head.steps)):
+            self.near_labels.mine(self.label_index(), jax.random.key(steps))
 
     def for_scoring(self) -> Network:
         """The same arrays, without dropout."""

@@ -18,6 +18,7 @@ _RANKER_ROWS = 8000
 _LEAST_STEPS = 200  # so that tiny data is learned too
 _LEAN_DIVISOR = 4  # of the active labels, on a CPU
 _SPARSE_SHARE = 0.1
+_MANY_LABELS, _SMALL_SHARE = 1_000_000, 0.01  # either way, draws seldom meet the labels near a row's own
 _COMMON_ROWS, _SCARCE_ROWS = 30, 8  # for the mean label
 _WIDE_BYTES = 185e6  # of both tables, as they are saved
 
@@ -97,6 +98,7 @@ def _sampler(run: _Choices) -> None:
     batch_size, labels = run.chosen["batch_size"], run.labels
     run.default("weigh_draws", not run.has_label_text)
     if run.config.sampler == "per_row":
+        run.default("hard_negatives", 0)
         stored = run.default("tables", 50) * run.default("bucket_capacity", 128)
         negatives = max(run.default("min_active_labels", 1500), stored)
         run.default("active_labels", min(labels, negatives + int(run.label_counts.max())))
@@ -108,6 +110,8 @@ def _sampler(run: _Choices) -> None:
     fewer = _LEAN_DIVISOR if run.is_lean else 1
     wanted = max(min(max(labels // 15, FEW_LABELS), 32_768) // fewer, positives + min(positives, 16_384))
     active = run.default("active_labels", _rounded_up(wanted, 1024 // fewer))
+    needs_hard = run.config.sampler == "shared" and (labels >= _MANY_LABELS or active < _SMALL_SHARE * labels)
+    run.default("hard_negatives", 4 if needs_hard and run.chosen["epochs"] > 1 else 0)
     # A rebuild reads every label, so it must grow rarer with them to stay a small share of the time.
     steps = max(25, _rounded_up(8 * labels // active, LAUNCH_STEPS))
     run.default("reshuffle_rows", run.default("rebuild_rows", batch_size * steps))

@@ -61,8 +61,9 @@ def out(stopped, tmp_path):
         pytest.param({"valid": "reversed", "devices": 3, "b1": 0.9, "loss": "softmax"}, marks=many_devices),
         {"sampler": "per_row", "min_active_labels": 9, "active_labels": 12, "weights_dtype": "bfloat16"}
         | {"data_on_device": False, "epochs": 2},
+        {"hard_negatives": 2, "epochs": 4},
     ],
-    ids=["refit", "best weights", "devices", "per row"],
+    ids=["refit", "best weights", "devices", "per row", "hard negatives"],
 )
 @pytest.mark.slow
 def test_a_run_stopped_anywhere_ends_the_same(

@@ -27,6 +27,7 @@ from jslide.nn.dual_encoder import DualEncoder, text_sizes
 from jslide.nn.encoder import SparseEncoder
 from jslide.nn.head import SampledHead
 from jslide.nn.losses import LOSSES
+from jslide.nn.near_labels import NearLabels
 from jslide.nn.network import Network
 from jslide.nn.row_adam import RowAdam
 from jslide.nn.variables import SamplerState
@@ -41,6 +42,7 @@ class Architecture:
 
     encoder: FrozenDict[str, Any]
     head: FrozenDict[str, Any]
+    hard_negatives: int
 
     @classmethod
     def of(cls, config: Resolved, data: Dataset) -> Architecture:
@@ -66,7 +68,9 @@ class Architecture:
         if data.label_features is not None:
             encoder |= {"labels": head["labels"], "sizes": text_sizes(data.label_features)}
             head["label_vectors"] = "encoder"
-        return cls(FrozenDict(both | encoder | {"features": data.features.shape[1]}), FrozenDict(both | head))
+        encoder["features"] = data.features.shape[1]
+        hard = config.hard_negatives if isinstance(head["sampler"], SharedSampler) else 0
+        return cls(FrozenDict(both | encoder), FrozenDict(both | head), hard)
 
     @functools.partial(jax.jit, static_argnums=0)
     def build(self, seed: Any) -> Network:
@@ -82,7 +86,9 @@ class Architecture:
     def _network(self, seed: Any) -> Network:
         key = jax.random.key(seed)
         encoder = DualEncoder if "labels" in self.encoder else SparseEncoder
-        return Network(encoder(**self.encoder, rngs=key), SampledHead(**self.head, rngs=key))
+        head = SampledHead(**self.head, rngs=key)
+        near = NearLabels(head.labels, self.hard_negatives, head.shards) if self.hard_negatives else None
+        return Network(encoder(**self.encoder, rngs=key), head, near)
 
     def optimizer(self) -> optax.GradientTransformation:
         """For the `nnx.Param`s."""
@@ -121,9 +127,8 @@ def _sampler(config: Resolved, data: Dataset, shards: int) -> Sampler:
             f"Set it to {2 * true} or so{remedy}."
         )
     family = _family(config, own) if config.tables else None
-    return SharedSampler(
-        labels, active - true, config.tables, config.bucket_capacity, family, config.weigh_draws
-    )
+    draws = active - true - min(config.hard_negatives * config.batch_size, (active - true) // 2)
+    return SharedSampler(labels, draws, config.tables, config.bucket_capacity, family, config.weigh_draws)
 
 
 def _family(config: Resolved, labels: int) -> HashFamily:

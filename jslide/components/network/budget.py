@@ -33,6 +33,7 @@ from jslide.ops.embedding import is_nearly_dense
 logger = logging.getLogger("jslide")
 
 _FEW_IDS = 100_000  # so many cost little, even if unused
+_MINING_WORDS = 20  # for a label: its new neighbours, and its codes and slots in the hash tables
 
 
 def check(architecture: Architecture, data: Dataset, config: Resolved) -> bool:
@@ -103,6 +104,7 @@ def needed_bytes(architecture: Architecture, data: Dataset, config: Resolved) ->
     else:
         slots = min(sampler.labels, getattr(sampler, "negatives", sampler.labels) + true)
         words += slots * (copies * hidden[-1] + copies // 2 * batch_size)
+    words += _MINING_WORDS * shards.block(data.labels.shape[1]) * bool(network.near_labels)
     # A rebuild holds two sets of hash tables, and Adam two moments of each dense weight.
     return (
         state_bytes(network)

@@ -43,6 +43,7 @@ BEFORE_KEY_EXISTED: dict[str, Any] = {
     "languages": [],
     "path_separator": None,
     "lead_weight": 1.0,
+    "hard_negatives": 0,
 }
 # From the name of an array in a later checkpoint, to its name in one of format 1.
 _NAMES = (
