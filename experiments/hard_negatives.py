@@ -37,25 +37,26 @@ from jslide.training.defaults import resolve
 from jslide.training.inputs import prepared
 from jslide.training.run import start_engine
 
-METHODS = {"mined": {}, "lsh": {"hard_negatives": 0}, "uniform": {"hard_negatives": 0, "tables": 0}}
+METHODS = {"mined": {}, "uniform": {"hard_negatives": 0, "tables": 0}, "lsh": {"hard_negatives": 0}}
 _HELD_ROWS = 20_000
 _MARGIN = 1.1  # since a step with no mined negatives is a little quicker
 
 
 class Contender:
     def __init__(self, given: Config, data: Dataset) -> None:
-        """Compiles all that training needs, and times one mining."""
         self.config, self.data = resolve(given, data), data
         self.architecture, self.engine = start_engine(self.config, data)
-        self.engine.start(self.architecture.build(0))
         futures.wait(self.engine.launches.values())
-        network, self.mining_seconds = self.engine.network, 0.0
-        for _ in range(2 if network.near_labels else 0):
-            began = time.perf_counter()
-            network.near_labels.mine(network.label_index(), jax.random.key(0))
-            jax.block_until_ready(network)
-            self.mining_seconds = time.perf_counter() - began
-        self.engine.release()
+        self.mining_seconds()  # which compiles it
+
+    def mining_seconds(self) -> float:
+        if not self.architecture.hard_negatives:
+            return 0
+        network = jax.block_until_ready(self.architecture.build(0))
+        began = time.perf_counter()
+        network.near_labels.mine(network.label_index(), jax.random.key(0))
+        jax.block_until_ready(network)
+        return time.perf_counter() - began
 
     def run(self, rows: np.ndarray, held: np.ndarray, epochs: int, seed: int) -> dict[str, float]:
         config, engine = dataclasses.replace(self.config, seed=seed), self.engine
@@ -63,7 +64,7 @@ class Contender:
         start = functools.partial(new_network, self.architecture, config, self.data, base=None)
         loop = Loop(engine, start, Report(config), Resumable(), time.perf_counter(), passes=[rows])
         scores = validation.score(loop.run(), engine.data.take(held))
-        seconds = {"seconds": loop.progress.seconds["train"], "mining": (epochs - 1) * self.mining_seconds}
+        seconds = {"seconds": loop.progress.seconds["train"], "mining": (epochs - 1) * self.mining_seconds()}
         return {"epochs": epochs} | {key: round(value, 2) for key, value in seconds.items()} | scores
 
 
