@@ -17,6 +17,7 @@ _CACHED_VALUES = 1 << 16  # a copy of this many is still in the processor's cach
 _MOST_LOGITS = 1 << 22
 _CACHED_COLUMNS = 1024
 _GROUP = 16
+_CELLS_AN_ID = 1024  # a table with more costs more to clear than a search does
 
 
 class NumpyOps:
@@ -241,6 +242,8 @@ def _matches(known: Array, ids: Array, sizes: Array | int) -> tuple[Array, Array
 
     Each row has `sizes` of the `ids`. The known ids are numbered, so that a small table has a cell for each.
     """
+    if known.max(initial=0) > _CELLS_AN_ID * (known.size + len(ids)):
+        known, ids = _ranks(known, ids)
     flat, slots = known.ravel(), np.arange(1, known.size + 1, dtype=np.int32)
     columns = np.zeros(int(flat.max(initial=0)) + 2, np.int32)  # the last is for -1, and for all larger ids
     columns[flat] = slots
@@ -254,6 +257,14 @@ def _matches(known: Array, ids: Array, sizes: Array | int) -> tuple[Array, Array
     cells += firsts.repeat(sizes)
     (hits,) = ((found := table.take(cells)) != 0).nonzero()
     return hits, found.take(hits).astype(np.intp) - 1
+
+
+def _ranks(known: Array, ids: Array) -> tuple[Array, Array]:
+    """Both with each id's rank among the known ones. An unknown id gets a rank past theirs."""
+    distinct = np.unique(known)
+    ranks = distinct.searchsorted(ids)
+    is_known = distinct.take(ranks, mode="clip") == ids
+    return np.where(known < 0, -1, distinct.searchsorted(known)), np.where(is_known, ranks, len(distinct))
 
 
 def _as_logits(dots: Array, labels: LabelTable, ids: Array | slice) -> Array:

@@ -1,5 +1,7 @@
 """Each of the scorer's ops, in both namespaces, against dense arithmetic."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -93,3 +95,16 @@ def test_the_best_of_chunks_in_order(sign, monkeypatch):
     labels = LabelTable.of(Table(np.arange(95, dtype=np.float32)[:, None]), None, None)
     ids, _ = NumpyOps().best_labels(np.float32([[sign]]), labels, 3)
     assert ids.tolist() == [[94, 93, 92] if sign > 0 else [0, 1, 2]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_finding_ids_among_very_many_labels_takes_no_memory_for_each(seed):
+    rng, ops = np.random.default_rng(seed), NumpyOps()
+    known, ids = distinct(rng, 12, 20), distinct(rng, 9, 25)
+    spread = [np.where(each < 0, -1, each * 4_000_000) for each in (known, ids)]
+    expected = ops.find(known, ids)
+    tracemalloc.start()
+    found, (_, peak) = ops.find(*spread), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found, expected)
+    assert peak < 4_000_000
