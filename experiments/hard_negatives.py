@@ -2,7 +2,8 @@
 
     python experiments/short_texts.py data/short --rows 30000000 --labels 10000000
     python experiments/hard_negatives.py data/short/train --epochs 5 --set 'hidden=[128]'
-    python experiments/hard_negatives.py data/wordnet/train.txt --seeds 3 --set batch_size=128 hard_negatives=1
+    python experiments/hard_negatives.py data/wordnet/train.txt --seeds 3 \\
+        --set batch_size=128 hard_negatives=1
 
 Every method has as many negatives a step, `--share` of the labels. `mined` trains for `--epochs`, and the
 others for enough more to take at least as long. Seconds count training, rebuilds and mining, but not
