@@ -91,8 +91,11 @@ def test_too_many_devices_are_refused(make_run):
 
 
 @pytest.mark.slow
-def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(make_run, data, started):
-    jobs = [make_run(widened(data, 1000), devices=devices) for devices in (1, 3)]
+@pytest.mark.parametrize(("hard", "room"), [(0, 1.5), (4, 2)])  # mining needs hash tables of its own
+def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(
+    make_run, data, started, hard, room
+):
+    jobs = [make_run(widened(data, 1000), devices=devices, hard_negatives=hard) for devices in (1, 3)]
     one, large = map(started, jobs)
 
     def state_bytes(engine):
@@ -102,11 +105,11 @@ def test_state_falls_with_the_devices_and_traffic_does_not_grow_with_the_labels(
     for run, engine in zip(jobs, (one, large), strict=True):
         config = resolve(run.config, run.data)
         needed = budget.needed_bytes(Architecture.of(config, run.data), run.data, config)
-        assert state_bytes(engine) < needed < 1.5 * state_bytes(engine)
+        assert state_bytes(engine) < needed < room * state_bytes(engine)
 
     def collectives(program):
         return sorted(COLLECTIVE.findall(program.result().as_text()))
 
-    small = started(make_run(devices=3))
+    small = started(make_run(devices=3, hard_negatives=hard))
     assert collectives(large.launches[1]) == collectives(small.launches[1]) != []
     assert collectives(large.rebuilds[False]) == []
