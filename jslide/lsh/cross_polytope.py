@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jslide.lsh.family import any_shape
 from jslide.ops import noise
 from jslide.ops.backend import matmul_dtype
-from jslide.ops.hash_chunks import in_chunks
+from jslide.ops.chunks import in_chunks
 from jslide.ops.label_vectors import directions
 
 _DIGITS = 2

@@ -17,6 +17,7 @@ from jslide.lsh.tables import Tables, build_tables, query_codes
 from jslide.ops import noise
 from jslide.ops.backend import matmul_dtype
 from jslide.ops.byte_dots import byte_dots, to_words
+from jslide.ops.chunks import in_chunks
 from jslide.ops.label_vectors import LabelVectors, directions
 from jslide.ops.sparse import PAD
 from jslide.ops.top_k import best_distinct, best_labels
@@ -108,15 +109,12 @@ def _mine(
     family: HashFamily | None,
 ) -> jax.Array:
     # Without the barrier, the compiler would also hold every label in float32.
-    table, rows = jax.lax.optimization_barrier(directions(vectors).astype(matmul_dtype())), len(hidden)
+    table = jax.lax.optimization_barrier(directions(vectors).astype(matmul_dtype()))
     tables = family and hash_labels(family, key, table, hidden)
     words = to_words(table)
-    size = max(1, min(rows, rows_at_once()))
 
-    def search(chunk: jax.Array, found: jax.Array) -> jax.Array:
-        first = jnp.minimum(chunk * size, rows - size)  # the last chunk overlaps the one before
-        queries, true = (jax.lax.dynamic_slice_in_dim(x, first, size) for x in (hidden, targets))
-        queries = directions(queries)
+    def search(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+        queries, true = directions(chunk[0]), chunk[1]
         if family and tables:
             ids = bucket_union(family, tables, queries)
             scores = byte_dots(queries, words, ids)
@@ -124,7 +122,8 @@ def _mine(
             ids, scores = best_labels(queries, LabelVectors(table), k + true.shape[1], len(table))
         is_out = (ids == PAD) | (ids[:, :, None] == true[:, None, :]).any(axis=2)
         best, _ = best_distinct(ids, jnp.where(is_out, -jnp.inf, scores), k)
-        return jax.lax.dynamic_update_slice_in_dim(found, jnp.where(best == PAD, -1, best), first, 0)
+        return jnp.where(best == PAD, -1, best)
 
-    found = jnp.full((rows, k), -1, jnp.int32)
-    return jax.lax.fori_loop(0, -(-rows // size), search, found) if rows else found
+    if not len(hidden):
+        return jnp.zeros((0, k), jnp.int32)
+    return in_chunks(search, (hidden, targets), rows_at_once())

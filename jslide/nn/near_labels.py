@@ -14,7 +14,7 @@ from flax import nnx
 from jslide.lsh import mining
 from jslide.nn.label_index import LabelIndex
 from jslide.nn.variables import TrainingState, split_over
-from jslide.ops.hash_chunks import in_chunks
+from jslide.ops.chunks import in_chunks
 from jslide.ops.label_vectors import LabelVectors, cosine_factors, directions, logits_at
 from jslide.ops.shards import WHOLE, Shards
 from jslide.ops.sparse import PAD, SparseRows, take

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jslide.ops.chunks import in_chunks
 from jslide.ops.label_vectors import directions
 
 _CHUNK_VALUES = 1 << 24  # 64 MB of float32, which keeps a GPU busy
@@ -35,22 +36,6 @@ def hash_in_chunks(
         return hash_rows(rows)
 
     return in_chunks(hash_chunk, vectors, size)
-
-
-def in_chunks(function: Callable[[jax.Array], jax.Array], vectors: jax.Array, size: int) -> jax.Array:
-    """`function` of `size` rows at a time. `jax.lax.map` would copy them all, to cut off the remainder."""
-    count = len(vectors)
-    if count <= size:
-        return function(vectors)
-
-    def write_chunk(index: jax.Array, results: jax.Array) -> jax.Array:
-        start = index * size  # both slices clamp it, so the last chunk overlaps the one before
-        rows = jax.lax.dynamic_slice_in_dim(vectors, start, size)
-        return jax.lax.dynamic_update_slice_in_dim(results, function(rows), start, 0)
-
-    each = jax.eval_shape(lambda rows: function(rows[:size]), vectors)
-    zeros = jnp.zeros_like(vectors, each.dtype, (count, *each.shape[1:]))
-    return jax.lax.fori_loop(0, -(-count // size), write_chunk, zeros)
 
 
 def join_digits(digits: jax.Array, base: int) -> jax.Array:

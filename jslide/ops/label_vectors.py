@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jslide.ops.chunks import in_chunks
 from jslide.ops.gather import TINY_SQUARE
 from jslide.ops.gather_dot import gather_dot
 from jslide.ops.sparse import take
@@ -36,16 +37,8 @@ def cosine_factors(table: jax.Array, scale: float | jax.Array) -> jax.Array:
     """[rows]: `scale` over each row's length."""
     rows, width = table.shape
     # A GPU does it in one fused pass. A CPU may first make a float32 copy of all that it is given.
-    size = max(1, min(rows, _CPU_CHUNK // width)) if jax.default_backend() == "cpu" else rows
-
-    def write(chunk: jax.Array, lengths: jax.Array) -> jax.Array:
-        first = jnp.minimum(chunk * size, rows - size)
-        part = _lengths(jax.lax.dynamic_slice_in_dim(table, first, size))
-        return jax.lax.dynamic_update_slice_in_dim(lengths, part, first, 0)
-
-    if size == rows:
-        return scale / _lengths(table)
-    return scale / jax.lax.fori_loop(0, -(-rows // size), write, jnp.zeros(rows, jnp.float32))
+    size = max(1, _CPU_CHUNK // width) if jax.default_backend() == "cpu" else rows
+    return scale / in_chunks(_lengths, table, size)
 
 
 def logits_at(

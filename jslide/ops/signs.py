@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jslide.ops.backend import matmul_dtype
+from jslide.ops.chunks import in_chunks
 from jslide.ops.dispatch import op
-from jslide.ops.hash_chunks import in_chunks
 
 MAX_DIGITS = 24  # Triton's kernel adds up a code's bits in float32
 _CHUNK_CELLS = 1 << 24

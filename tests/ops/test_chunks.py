@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jslide.ops.hash_chunks import in_chunks
+from jslide.ops.chunks import in_chunks
 
 
 @pytest.mark.parametrize("count", [0, 3, 4, 5, 8, 11])
